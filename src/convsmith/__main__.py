@@ -1,0 +1,3 @@
+from convsmith.cli.app import main
+
+main()

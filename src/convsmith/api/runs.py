@@ -1,0 +1,86 @@
+"""A run on disk, as a Python object."""
+
+import os
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from convsmith.api.models import Model
+from convsmith.core.errors import InputError
+from convsmith.report.overview import overview
+from convsmith.report.wording import result_lines
+from convsmith.store import DATABASE, Store
+
+
+class Run(Model):
+    """Predicts with its delivered model, and knows how that was found."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder).absolute()
+        super().__init__(self.folder / "model")
+
+    def show(self) -> dict[str, Any]:
+        """What `convsmith show --json` prints. It works while the run is going."""
+        with Store(self.folder) as store:
+            return overview(store)
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        with Store(self.folder) as store:
+            delivered: dict[str, Any] | None = store.get("delivered")
+        return delivered
+
+    def report(self, private: bool | None = None) -> Path:
+        """Write `report.html` again. `private` leaves out images, file names and group ids."""
+        from convsmith.report.page import write_report
+
+        with Store(self.folder) as store:
+            return write_report(store, private)
+
+    def export(
+        self,
+        trial: int,
+        out: str | os.PathLike[str],
+        *,
+        budget: str | float | None = None,
+        progress: bool = True,
+        started: float | None = None,
+    ) -> dict[str, Any]:
+        """Finish another candidate, and write it to `out` as a model folder. Returns its size and scores."""
+        from convsmith.api.running import export_trial
+
+        return export_trial(self.folder, trial, out, budget, progress, started)
+
+    def _learned_digests(self) -> set[int]:
+        from convsmith.data.dataset import INDEX, Dataset
+        from convsmith.data.splits import TEST
+
+        if not (self.folder / "data" / INDEX).exists():
+            return set()
+        dataset = Dataset.load(self.folder / "data")
+        return set(dataset.digests[dataset.splits < TEST].tolist())
+
+    def _summary(self) -> list[tuple[str, str]]:
+        shown = self.show()
+        return [
+            ("Run", f"{self.folder} ({shown['status']}, {len(shown['trials'])} trials)"),
+            *result_lines(shown["best"]),
+        ]
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{name:<12}{text}" for name, text in self._summary())
+
+    def _repr_html_(self) -> str:
+        rows = (
+            f"<tr><th>{name}</th><td style='text-align:left'>{escape(text)}</td></tr>" for name, text in self._summary()
+        )
+        return f"<table>{''.join(rows)}</table>"
+
+
+def load(folder: str | os.PathLike[str]) -> Model:
+    """A Run for a run's folder, and a Model for a `model/` folder."""
+    if Path(folder, DATABASE).is_file():
+        return Run(folder)
+    if Path(folder, "model.json").is_file():
+        return Model(folder)
+    raise InputError(f"{folder} is neither a convsmith run nor a model folder")

@@ -1,0 +1,1 @@
+"""The command line: arguments in, one call of the API, text out."""

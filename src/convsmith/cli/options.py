@@ -1,0 +1,85 @@
+"""The options that several commands share."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from typer import Option
+
+F = TypeVar("F", bound=Callable[..., None])
+
+
+def _option(panel: str, kind: Any, metavar: str | None, text: str, *names: str) -> Any:
+    return Annotated[kind | None, Option(*names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False)]
+
+
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+LABELS = {
+    "group_pattern": _option(
+        "Data", str, "REGEX", "Its first capture in an image's path is the group, such as a patient."
+    ),
+    "merge": _option("Data", list[str], "NEW=OLD,OLD", "Join classes. May be repeated."),
+    "originals": _option("Data", str, "FOLDER", "Read a named data set from its original files, with no download."),
+}
+DATA = {
+    "test": _option("Data", str, "DATA", "A separate test set."),
+    "test_fraction": _option(
+        "Data", float, "F", "The share held out for the test: 0.2, at most 5,000 images. 0: none."
+    ),
+    **LABELS,
+    "crop": _option("Data", int, "N", "Cut N x N pixels around the manifest's x and y."),
+    "image_size": _option("Data", int, "N", "Decode to the area of N x N pixels. By default as they are, up to 224."),
+    "seed": _option("Data", int, "N", "For the split and the search. 0 by default."),
+    "config": _option("Data", Path, "FILE.toml", "Any option, and every paper setting."),
+}
+TIME = {
+    "budget": _option("Time", str, "90s|10m|2h", "Wall clock for the whole job. 10m unless --trials is given."),
+    "trials": _option("Time", int, "N", "The number of candidates in the find stage."),
+}
+TRAINING = {
+    "preset": _option("Model", str, "NAME", "A paper's settings: qpaper, metaqnn or bayespaper."),
+    "metric": _option(
+        "Model", str, "NAME", "accuracy, balanced_accuracy, auc or f1. By default as the class sizes suggest."
+    ),
+    "no_pretrained": _option("Model", bool, None, "Train from scratch, and download nothing.", "--no-pretrained"),
+    "private": _option("Model", bool, None, "Keep images, file names and group ids out of the report.", "--private"),
+    "workers": _option("Hardware", int, "N", "Worker processes. One for each core by default."),
+    "device": _option("Hardware", str, "cpu|cuda", "A GPU by default, if there is one."),
+    "ray": _option("Hardware", str, "ADDRESS", "Run the trials on a Ray cluster."),
+}
+SEARCH = {
+    "strategy": _option(
+        "Model",
+        str,
+        "NAME",
+        "bayes (the default), qlearning, random, grid, evolution, controller, hybrid or progressive.",
+    ),
+    "space": _option(
+        "Model",
+        str,
+        "NAME",
+        "auto (the default), modern, pretrained, residual, dense, parallel, recurrent, cell, qpaper, metaqnn or bayespaper.",
+    ),
+    "max_params": _option("Model", int, "N", "A hard limit on the model's parameters."),
+    "max_latency": _option(
+        "Model", str, "2ms", "A hard limit on the time for one image, on one thread of this machine."
+    ),
+}
+
+
+def taking(*groups: dict[str, Any]) -> Callable[[F], F]:
+    """Show Typer these options in place of a command's `**options`. One that isn't given arrives as None."""
+
+    def declare(command: F) -> F:
+        shared = {name: kind for group in groups for name, kind in group.items()}
+        own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
+        added = [
+            inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=k) for n, k in shared.items()
+        ]
+        command.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
+        command.__annotations__ |= shared
+        return command
+
+    return declare

@@ -1,0 +1,129 @@
+"""Results as text on stdout."""
+
+import shlex
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from convsmith.core.errors import InputError
+from convsmith.report.overview import leaderboard
+from convsmith.report.tables import write_csv
+from convsmith.report.wording import duration, percent, result_lines, score_lines, short_count
+
+_EXAMPLES = 5
+_MOST_CLASSES = 40
+
+
+def _lines(lines: Iterable[tuple[str, str]]) -> None:
+    for name, text in lines:
+        print(f"{name:<12}{text}")
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    widths = [max(len(str(row[column])) for row in (header, *rows)) for column in range(len(header))]
+    print()
+    for row in (header, *rows):
+        print("  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def closing(shown: dict[str, Any], folder: Path) -> None:
+    run = shlex.quote(str(folder))
+    _lines([*result_lines(shown["best"]), ("Search", f"{len(shown['trials'])} trials in {duration(shown['seconds'])}")])
+    if shown["overran"]:
+        print(f"The run overran its budget by {shown['overran']:g} s: a usable model needed that long.")
+    print(f"\nThe report is {folder / 'report.html'}, and the model is in {folder / 'model'}. Next:")
+    print(f"  convsmith predict {run} IMAGE_OR_FOLDER\n  convsmith resume {run} --budget 10m    # search for longer")
+
+
+def exported(best: dict[str, Any], folder: Path) -> None:
+    _lines([*result_lines(best), ("Written to", str(folder))])
+
+
+def overview(shown: dict[str, Any]) -> None:
+    _lines([("Status", f"{shown['status']}, {len(shown['trials'])} trials in {duration(shown['seconds'])}")])
+    _lines(result_lines(shown["best"]))
+    front = [trial for trial in shown["trials"] if trial["id"] in shown["pareto"]]
+    tables = {
+        "Leaderboard": leaderboard(shown["trials"])[:10],
+        "Pareto front": sorted(front, key=lambda t: t["latency_ms"]),
+    }
+    for title, trials in tables.items():
+        rows = [
+            (
+                t["id"],
+                t["stage"],
+                percent(t["score"]),
+                short_count(t["params"]),
+                f"{t['latency_ms']:.2f}",
+                t["architecture"],
+            )
+            for t in trials
+        ]
+        if rows:
+            _table((title, "stage", shown["metric"], "params", "est. ms", "architecture"), rows)
+
+
+def _skipped(skipped: list[dict[str, str]]) -> None:
+    if skipped:
+        print(f"\nSkipped {len(skipped)} files" + " (--json lists all)" * (len(skipped) > 30) + ":")
+        print(*(f"  {skip['id']}: {skip['reason']}" for skip in skipped[:30]), sep="\n")
+
+
+def audit(found: dict[str, Any]) -> None:
+    splits, layout = found["splits"], found["input"]
+
+    def counted(counts: dict[str, int]) -> str:
+        return ", ".join(f"{name} ({count})" for name, count in list(counts.items())[:6]) + ", ..." * (len(counts) > 6)
+
+    groups = f", {found['groups']} groups" * bool(found["groups"])
+    _lines([("Images", f"{len(found['samples']):,} in {len(found['classes'])} classes{groups}")])
+    _lines([("Sizes", counted(found["sizes"])), ("Modes", counted(found["modes"]))])
+    _lines([("Decoded to", f"{layout['width']}x{layout['height']}, {layout['channels']} channels")])
+    rows = [(name, *(split[name] for split in splits.values()), count) for name, count in found["classes"].items()]
+    hidden = [(f"{len(rows) - _MOST_CLASSES} more", *[""] * 4)] * (len(rows) > _MOST_CLASSES)
+    total = ("all", *(sum(split.values()) for split in splits.values()), len(found["samples"]))
+    _table(("class", *splits, "all"), [*rows[:_MOST_CLASSES], *hidden, total])
+    for finding in found["findings"]:
+        print("\n" + finding["message"], *(f"  {example}" for example in finding["examples"][:_EXAMPLES]), sep="\n")
+    if not found["findings"]:
+        print("\nThe audit found nothing wrong.")
+    _skipped(found["skipped"])
+
+
+def evaluation(scores: dict[str, Any]) -> None:
+    _lines(score_lines("Test split" if scores["only_test_split"] else "All images", scores))
+    if scores["seen_in_training"]:
+        print(f"{scores['seen_in_training']} of these images were trained on, so those scores are too high.")
+        _lines(score_lines("The others", scores["unseen"]) if scores["unseen"] else [])
+    rows = [
+        (name, c["images"], percent(c["precision"]), percent(c["recall"])) for name, c in scores["per_class"].items()
+    ]
+    _table(("class", "images", "precision", "recall"), rows)
+    _skipped(scores["skipped"])
+
+
+def predictions(classes: list[str], answers: Iterator[tuple[str, Any]], out: Path | None) -> None:
+    def rows() -> Iterator[list[Any]]:
+        for name, answer in answers:
+            if isinstance(answer, tuple):
+                print(f"skipped {name}: {answer[1]}", file=sys.stderr)
+            else:
+                odds = [round(value, 6) for value in answer.tolist()]
+                yield [name, classes[answer.argmax()], max(odds), *odds]
+
+    remaining = rows()
+    if (first := next(remaining, None)) is None:
+        raise InputError("no readable image among the inputs")
+    table = chain([["id", "label", "confidence", *(f"p_{name}" for name in classes)], first], remaining)
+    if out is None:
+        write_csv(sys.stdout, table)
+        return
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        file = out.open("w", encoding="utf-8", errors="backslashreplace", newline="")
+    except OSError as error:
+        raise InputError(f"--out {out}: {error.strerror}") from None
+    with file:
+        write_csv(file, table)

@@ -1,0 +1,192 @@
+"""Every setting of a run, checked before any work starts."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
+
+from convsmith.core.errors import InputError, suggestion
+from convsmith.core.ranges import Range
+from convsmith.core.recipe import Recipe, Settings, Share
+
+DEFAULT_BUDGET = 600.0
+_SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_PART = rf"(\d+\.?\d*|\.\d+)\s*({'|'.join(sorted(_SECONDS, key=len, reverse=True))})\s*"
+
+
+def seconds(value: object) -> float:
+    """Read `90s`, `10m`, `1h30m` or `2ms`. A bare number is seconds."""
+    text = str(value).strip().lower()
+    try:
+        if re.fullmatch(f"(?:{_PART})+", text):
+            total = sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_PART, text))
+        else:
+            total = float(text)
+    except ValueError:
+        total = math.nan
+    if not 0 < total < math.inf:
+        raise InputError(f"'{value}' is not a length of time above zero, such as 90s, 10m, 2h or 2ms")
+    return total
+
+
+def _pattern(text: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except re.error as error:
+        raise InputError(f"'{text}' is not a regular expression: {error}") from None
+
+
+def _merges(value: Any) -> Any:
+    """Accept the command line's `new=old,old` beside a table of the same."""
+    if not isinstance(value, str | list | tuple):
+        return value
+    merges = {}
+    for text in [value] if isinstance(value, str) else value:
+        name, _, parts = str(text).partition("=")
+        if not parts:
+            raise InputError(f"write '{text}' as new=old,old")
+        merges[name.strip()] = [part.strip() for part in parts.split(",")]
+    return merges
+
+
+Duration = Annotated[float, BeforeValidator(seconds)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Counts = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
+Metric = Literal["accuracy", "balanced_accuracy", "auc", "f1"]
+
+
+class Plan(Settings):
+    """How the time is spent. Epochs that aren't given are sized to the budget."""
+
+    find_share: Share = 0.15
+    tune_share: Share = 0.08
+    find_epochs: PositiveFloat | None = None
+    tune_epochs: PositiveFloat | None = None
+    finish_epochs: PositiveFloat | None = None
+    tune_ratio: NonNegativeFloat = 0.25  # tune trials for each find trial, when trials are counted
+    promote: bool = True  # give the best few of the find stage longer training
+    stop_hopeless: bool = True
+    smooth_score: bool = True  # rank by the metric and the Brier score together
+    adapt: bool = True  # fit augmentation and class weights to the data
+    grow: bool = True  # size the finished network to the time left
+    ensemble: PositiveInt = 8
+    refit: bool = True  # end the finish by training on the validation images too
+    patience: NonNegativeInt = 0  # end the finish after this many epochs without gain; 0: never
+
+
+class QLearning(Settings):
+    alpha: Share = 0.02
+    gamma: Share = 1.0
+    replays: PositiveInt = 100
+    initial_q: float = 0.5
+    state: Literal["decision", "layer"] = "decision"
+    reward: Literal["rank", "score"] = "rank"
+    target: Literal["return", "bellman"] = "return"
+    schedule: Literal["fast", "table", "linear", "exponential"] = "fast"
+    final_epsilon: Annotated[float, Field(gt=0, le=1)] = 0.15
+    table: Annotated[tuple[tuple[Share, PositiveInt], ...], Field(min_length=1)] = (
+        (1.0, 1500),
+        *((epsilon, 100) for epsilon in (0.9, 0.8, 0.7)),
+        *((epsilon, 150) for epsilon in (0.6, 0.5, 0.4, 0.3, 0.2, 0.1)),
+    )
+
+
+class Bayes(Settings):
+    acquisition: Literal["ei", "pi", "ucb"] = "ei"
+    exploration: NonNegativeFloat = 1.5  # standard deviations, for ucb
+    initial: Annotated[int, Field(ge=2)] = 8  # results before the first model is fitted
+
+
+class Layers(Settings):
+    """What the papers' spaces choose from."""
+
+    filters: Counts = (32, 36, 48, 64)
+    kernels: Counts = (3, 4, 5)
+    pools: Annotated[tuple[tuple[PositiveInt, PositiveInt], ...], Field(min_length=1)] = ((2, 2), (3, 2), (5, 3))
+    depth: PositiveInt = 4
+    dense: Counts = (512, 256, 128)
+    dense_layers: NonNegativeInt = 2
+    dropout: Fraction = 0.5
+
+
+class Planted(Settings):
+    """Random images, labelled by a random network."""
+
+    teacher: str = "Conv(4,3,1) Conv(4,3,1) Pool(3,2) Softmax(4)"
+    side: PositiveInt = 8
+    samples: Annotated[int, Field(ge=10)] = 128_000
+    noise: NonNegativeFloat = 0.0  # the variance added to the teacher's outputs
+    centred: bool = True  # give each class's output mean 0, and all together variance 1
+
+
+class DataOptions(Settings):
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    test: str | None = None
+    test_fraction: Fraction | None = None
+    val_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    group_pattern: Annotated[str, AfterValidator(_pattern)] | None = None
+    merge: Annotated[dict[str, list[str]], BeforeValidator(_merges)] = {}
+    crop: PositiveInt | None = None
+    image_size: Annotated[int, Field(ge=4, le=4096)] | None = None
+    originals: str | None = None  # a folder that holds a named set's original files
+    planted: Planted = Planted()
+
+
+class Config(DataOptions):
+    budget: Duration | None = None
+    trials: PositiveInt | None = None
+    preset: Literal["qpaper", "metaqnn", "bayespaper"] | None = None
+    strategy: str = "bayes"
+    space: str = "auto"
+    architecture: str | None = None  # train this one network
+    metric: Metric | None = None
+    max_params: PositiveInt | None = None
+    max_latency: Duration | None = None
+    pretrained: bool = True
+    workers: PositiveInt | None = None
+    device: Literal["cpu", "cuda"] | None = None
+    ray: str | None = None
+    private: bool = False  # keep images, file names and group ids out of the report
+    plan: Plan = Plan()
+    recipe: Recipe = Recipe()
+    qlearning: QLearning = QLearning()
+    bayes: Bayes = Bayes()
+    layers: Layers = Layers()
+    tune: dict[str, Annotated[list[bool | int | float | str], Field(min_length=1)] | Range] | None = None
+
+    def stored(self) -> dict[str, Any]:
+        """As JSON. The recipe keeps only what was set, since the plan fills in the rest."""
+        return self.model_dump(mode="json") | {"recipe": self.recipe.model_dump(mode="json", exclude_unset=True)}
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def checked(kind: type[S], values: Mapping[str, Any]) -> S:
+    """Build settings, or refuse them with one line that names the first wrong one."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as failure:
+        error = failure.errors()[-1 if failure.errors()[0]["loc"][0] == "tune" else 0]
+    path = [str(part) for part in error["loc"]]
+    name = "--" + path[0].replace("_", "-") if len(path) == 1 else ".".join(path[:2])
+    if error["type"] == "extra_forbidden":
+        owner: Any = kind if len(path) == 1 else kind.model_fields[path[0]].annotation
+        raise InputError(f"no setting '{'.'.join(path)}'. {suggestion(path[-1], owner.model_fields)}")
+    if error["type"] == "literal_error":
+        choices = re.findall(r"'(\w+)'", error["ctx"]["expected"])
+        raise InputError(f"{name}: '{error['input']}' is unknown. {suggestion(error['input'], choices)}")
+    if error["type"] == "value_error":
+        raise InputError(f"{name}: {error['ctx']['error']}")
+    raise InputError(f"{name}: {error['msg'].lower()}, not {error['input']!r}")

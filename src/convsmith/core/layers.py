@@ -1,0 +1,304 @@
+"""Layers as values: their text form, output shape, parameters and multiply-adds."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from typing import NamedTuple
+
+from convsmith.core.backbones import BACKBONES, REFERENCE_SIDE
+from convsmith.core.errors import InputError, suggestion
+
+CELL_OPERATIONS = ("skip", "none", "pool", "conv1", "conv3")
+CELL_EDGES = ((0, 1), (0, 2), (1, 2), (0, 3), (1, 3), (2, 3))
+
+
+class Shape(NamedTuple):
+    channels: int
+    height: int
+    width: int
+
+    @property
+    def area(self) -> int:
+        return self.height * self.width
+
+    @property
+    def size(self) -> int:
+        return self.channels * self.area
+
+    def strided(self, stride: int, channels: int | None = None) -> "Shape":
+        """The output under SAME padding."""
+        return Shape(channels or self.channels, -(-self.height // stride), -(-self.width // stride))
+
+
+class Cost(NamedTuple):
+    shape: Shape
+    params: int = 0
+    macs: int = 0
+
+
+@dataclass(frozen=True)
+class Layer:
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.type is int and not (isinstance(value, int) and value >= 1):
+                raise InputError(f"{self}: {field.name} must be a whole number from 1 up")
+
+    def __str__(self) -> str:
+        arguments = ",".join(_text(getattr(self, field.name)) for field in fields(self))
+        return f"{type(self).__name__}({arguments})" if arguments else type(self).__name__
+
+    def cost(self, shape: Shape) -> Cost:
+        return Cost(shape)
+
+
+Chain = tuple[Layer, ...]
+
+
+def _text(value: object) -> str:
+    return " | ".join(map(chain_text, value)) if isinstance(value, tuple) else str(value)
+
+
+def chain_text(chain: Chain) -> str:
+    return " ".join(map(str, chain))
+
+
+def chain_cost(chain: Chain, shape: Shape) -> Cost:
+    params = macs = 0
+    for layer in chain:
+        shape, more_params, more_macs = layer.cost(shape)
+        params, macs = params + more_params, macs + more_macs
+    return Cost(shape, params, macs)
+
+
+def walk(chain: Chain) -> Iterator[Layer]:
+    """Every layer, those inside blocks too."""
+    for layer in chain:
+        yield layer
+        for branch in layer.branches if isinstance(layer, Block) else ():
+            yield from walk(branch)
+
+
+def _total(shape: Shape, costs: list[Cost]) -> Cost:
+    return Cost(shape, sum(cost.params for cost in costs), sum(cost.macs for cost in costs))
+
+
+@dataclass(frozen=True)
+class Conv(Layer):
+    """Convolution and ReLU."""
+
+    filters: int
+    kernel: int
+    stride: int = 1
+
+    def cost(self, shape: Shape) -> Cost:
+        out = shape.strided(self.stride, self.filters)
+        weights = shape.channels * self.kernel**2 * self.filters
+        return Cost(out, weights + self.filters, weights * out.area)
+
+
+@dataclass(frozen=True)
+class Unit(Conv):
+    """Convolution, max pooling, batch norm and ReLU. Pooling first makes the last two cheaper."""
+
+    pool: int = 1
+
+    def cost(self, shape: Shape) -> Cost:
+        out, params, macs = super().cost(shape)
+        return Cost(out.strided(self.pool), params + self.filters, macs)
+
+
+@dataclass(frozen=True)
+class Whiten(Layer):
+    """A fixed convolution that decorrelates the training images' patches, with both signs, and ReLU."""
+
+    kernel: int
+    stride: int = 1
+
+    def cost(self, shape: Shape) -> Cost:
+        patch = shape.channels * self.kernel**2
+        return Conv(2 * min(patch, max(16, shape.channels)), self.kernel, self.stride).cost(shape)
+
+
+@dataclass(frozen=True)
+class Pool(Layer):
+    kernel: int
+    stride: int
+
+    def cost(self, shape: Shape) -> Cost:
+        return Cost(shape.strided(self.stride))
+
+
+@dataclass(frozen=True)
+class Resize(Layer):
+    height: int
+    width: int
+
+    def cost(self, shape: Shape) -> Cost:
+        return Cost(Shape(shape.channels, self.height, self.width))
+
+
+@dataclass(frozen=True)
+class GlobalAvg(Layer):
+    def cost(self, shape: Shape) -> Cost:
+        return Cost(Shape(shape.channels, 1, 1))
+
+
+@dataclass(frozen=True)
+class GlobalMax(GlobalAvg):
+    pass
+
+
+@dataclass(frozen=True)
+class Dropout(Layer):
+    rate: float
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.rate, int | float) and 0 <= self.rate < 1):
+            raise InputError(f"{self}: the rate must be at least 0 and below 1")
+
+
+@dataclass(frozen=True)
+class Softmax(Layer):
+    """The linear layer that gives one score to each class."""
+
+    units: int
+
+    def cost(self, shape: Shape) -> Cost:
+        return Cost(Shape(self.units, 1, 1), (shape.size + 1) * self.units, shape.size * self.units)
+
+
+@dataclass(frozen=True)
+class Dense(Layer):
+    """A fully connected layer and ReLU."""
+
+    units: int
+
+    def cost(self, shape: Shape) -> Cost:
+        return Softmax(self.units).cost(shape)
+
+
+@dataclass(frozen=True)
+class Cell(Layer):
+    """NAS-Bench-201's cell: four nodes, an operation on each edge, summed at each node."""
+
+    edge_0_1: str
+    edge_0_2: str
+    edge_1_2: str
+    edge_0_3: str
+    edge_1_3: str
+    edge_2_3: str
+
+    def __post_init__(self) -> None:
+        for name in self.operations:
+            if name not in CELL_OPERATIONS:
+                raise InputError(f"{self}: no operation '{name}'. {suggestion(name, CELL_OPERATIONS)}")
+
+    @property
+    def operations(self) -> list[str]:
+        return [getattr(self, field.name) for field in fields(self)]
+
+    def cost(self, shape: Shape) -> Cost:
+        kernels = [int(name[-1]) for name in self.operations if name.startswith("conv")]
+        return _total(shape, [Unit(shape.channels, kernel).cost(shape) for kernel in kernels])
+
+
+@dataclass(frozen=True)
+class Pretrained(Layer):
+    """A backbone up to some depth, pooled to one vector."""
+
+    name: str
+    depth: int
+
+    def __post_init__(self) -> None:
+        if self.name not in BACKBONES:
+            raise InputError(f"{self}: no such backbone. {suggestion(self.name, BACKBONES)}")
+        if self.depth not in BACKBONES[self.name].cuts:
+            raise InputError(f"{self}: the depth must be one of {list(BACKBONES[self.name].cuts)}")
+
+    def cost(self, shape: Shape) -> Cost:
+        backbone = BACKBONES[self.name]
+        features, params, macs = backbone.cuts[self.depth]
+        if min(shape[1:]) < backbone.smallest_side:
+            raise InputError(f"{self} needs {backbone.smallest_side} pixels a side: put a Resize before it")
+        if backbone.patch:
+            if shape.height % backbone.patch or shape.width % backbone.patch:
+                raise InputError(f"{self} needs sides that are multiples of {backbone.patch}: use Resize")
+            params += shape.area // backbone.patch**2 * features // 2  # the position embedding
+        if shape.channels != 1:  # grey is repeated as red, green and blue
+            params += (shape.channels - 3) * backbone.params_per_channel
+        return Cost(Shape(features, 1, 1), params, macs * shape.area // REFERENCE_SIDE**2)
+
+
+@dataclass(frozen=True)
+class Block(Layer):
+    """A layer made of chains of layers."""
+
+    branches: tuple[Chain, ...]
+
+    def _only_branch(self) -> Chain:
+        if len(self.branches) != 1:
+            raise InputError(f"{self}: give one chain of layers, with no '|'")
+        return self.branches[0]
+
+    def _same_map(self, *shapes: Shape) -> None:
+        if len({shape[1:] for shape in shapes}) > 1:
+            raise InputError(f"{self}: the maps that it joins differ in size")
+
+
+@dataclass(frozen=True)
+class Residual(Block):
+    """Adds its input to its output, through a 1x1 convolution if the widths differ."""
+
+    def cost(self, shape: Shape) -> Cost:
+        out, params, macs = chain_cost(self._only_branch(), shape)
+        self._same_map(shape, out)
+        projection = shape.channels * out.channels * (shape.channels != out.channels)
+        return Cost(out, params + projection, macs + projection * out.area)
+
+
+@dataclass(frozen=True)
+class Parallel(Block):
+    """Runs each branch on the input, and stacks their channels."""
+
+    def cost(self, shape: Shape) -> Cost:
+        costs = [chain_cost(branch, shape) for branch in self.branches]
+        self._same_map(*(cost.shape for cost in costs))
+        return _total(costs[0].shape._replace(channels=sum(c.shape.channels for c in costs)), costs)
+
+
+@dataclass(frozen=True)
+class Densely(Block):
+    """Each branch sees the input and the outputs of all branches before it."""
+
+    def cost(self, shape: Shape) -> Cost:
+        costs = []
+        for branch in self.branches:
+            costs.append(chain_cost(branch, shape))
+            self._same_map(shape, costs[-1].shape)
+            shape = shape._replace(channels=shape.channels + costs[-1].shape.channels)
+        return _total(shape, costs)
+
+
+@dataclass(frozen=True)
+class Recurrent(Block):
+    """Adds its body's output to its input, several times with the same filters."""
+
+    times: int
+
+    def cost(self, shape: Shape) -> Cost:
+        body = self._only_branch()
+        out, params, macs = chain_cost(body, shape)
+        if out != shape or not all(isinstance(layer, Conv) for layer in body):
+            raise InputError(f"{self}: the body must be Conv or Unit layers that keep the input's shape")
+        # Each pass has batch norms of its own, since the statistics differ between passes.
+        norms = sum(2 * layer.filters for layer in body if isinstance(layer, Unit))
+        return Cost(shape, params + (self.times - 1) * norms, self.times * macs)
+
+
+@dataclass(frozen=True)
+class Ensemble(Block):
+    """Whole networks whose scores are averaged."""
+
+    def cost(self, shape: Shape) -> Cost:
+        costs = [chain_cost(branch, shape) for branch in self.branches]
+        return _total(costs[0].shape, costs)

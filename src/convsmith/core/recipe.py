@@ -1,0 +1,39 @@
+"""How a network is trained. The papers' recipes and the default are values of this one type."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+
+Share = Annotated[float, Field(ge=0, le=1)]
+SYMMETRIES = ("mirror", "flip", "turn")
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+class Recipe(Settings):
+    optimiser: Literal["muon", "adam", "adamw"] = "muon"
+    rate: PositiveFloat = 0.12
+    betas: tuple[Share, Share] = (0.9, 0.999)
+    adam_epsilon: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.05  # an L2 penalty under adam, decoupled otherwise
+    schedule: Literal["linear", "constant"] = "linear"
+    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    batch: Annotated[int, Field(ge=2)] = 128
+    init: Literal["default", "xavier"] = "default"
+    precision: Literal["auto", "float32"] = "auto"  # auto: bfloat16 where the hardware has it
+    label_smoothing: Share = 0.2
+    balance: Share = 0.0  # 0 draws images alike, 1 draws classes alike
+    unfreeze: Share = 1.0  # the share of a pretrained backbone that is trained
+    restarts: NonNegativeInt = 0  # at 0.4 times the rate, when at chance after one epoch
+
+    mirror: bool = False  # left to right
+    flip: bool = False  # top to bottom
+    turn: bool = False  # swap the axes; with the two above, all quarter turns
+    shift: Share = 0.0625  # of the side
+    rotate: NonNegativeFloat = 0.0  # degrees
+    zoom: Share = 0.0
+    contrast: Share = 0.0
+    noise: NonNegativeFloat = 0.0  # in standard deviations of the pixels
+    cutout: Share = 0.0  # of the side

@@ -1,0 +1,87 @@
+"""One training of one candidate, as the store keeps it."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Stage = Literal["find", "tune", "finish"]
+Family = Literal["scratch", "frozen", "fine-tuned"]
+State = Literal["running", "done", "stopped", "failed"]
+
+
+@dataclass(frozen=True)
+class Fidelity:
+    """How much training a trial gets. It ends at the epochs or the seconds, whichever comes first."""
+
+    epochs: float
+    seconds: float | None = None
+    least_steps: int = 4  # taken even when the seconds have run out
+    val_images: int | None = None  # score on this many at most
+    folds: int = 1
+    threads: int = 1
+    refit: bool = False
+    patience: int = 0
+    stop_hopeless: bool = False
+    averaged_views: bool = False  # score with the recipe's mirrored views averaged
+
+
+@dataclass(frozen=True)
+class Result:
+    state: State = "running"
+    score: float | None = None  # the run's metric, on validation images
+    merit: float | None = None  # what trials are ranked by
+    seconds: float = 0.0
+    images: int = 0  # trained on, counting repeats
+    images_per_second: float = 0.0
+    curve: list[tuple[float, float]] = field(default_factory=list)  # epoch, training loss
+    symmetries: list[str] | None = None  # those that left the predictions as good as before
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Trial:
+    stage: Stage
+    architecture: str
+    recipe: dict[str, Any]
+    fidelity: Fidelity
+    params: int
+    macs: int
+    latency_ms: float  # estimated
+    id: int = 0
+    round: int = 0  # each extension of a run, and each export, is a new round
+    parent: int | None = None
+    decided: dict[str, Any] = field(default_factory=dict)  # the part of the recipe that the search chose
+    result: Result = Result()
+    ended: float = 0.0  # on the run's clock
+
+    # What a strategy needs to be rebuilt after a resume.
+    answers: dict[str, Any] | None = None
+    epsilon: float | None = None
+    repeats: list[int] = field(default_factory=list)
+    asked_after: int = 0  # how many results had come in
+    arrival: int = 0  # this result's place among them, from 1
+
+    @property
+    def merit(self) -> float:
+        return -1.0 if self.result.merit is None else self.result.merit
+
+    @property
+    def scored(self) -> bool:
+        return self.result.merit is not None
+
+    @property
+    def views(self) -> list[list[int]]:
+        """The views whose logits are averaged, each as the NCHW axes that it reverses."""
+        views: list[list[int]] = [[]]
+        for symmetry, axis in (("mirror", 3), ("flip", 2)):
+            if self.fidelity.averaged_views and self.recipe[symmetry]:
+                views += [[*view, axis] for view in views]
+        return views
+
+    @property
+    def family(self) -> Family:
+        """Scores from short training compare well only within a family."""
+        if "Pretrained(" not in self.architecture:
+            return "scratch"
+        only_a_head = re.search(r"Pretrained\([^)]*\) Softmax", self.architecture)
+        return "frozen" if only_a_head and not self.recipe["unfreeze"] else "fine-tuned"

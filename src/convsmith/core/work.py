@@ -1,0 +1,75 @@
+"""The values that travel between the coordinator and its workers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from convsmith.core.layers import Shape
+from convsmith.core.trial import Result, Trial
+
+if TYPE_CHECKING:
+    from numpy import ndarray
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a network has to be told about the data."""
+
+    shape: Shape
+    classes: int
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    eight_bit: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """The images that a search may learn from. The test split is not among them."""
+
+    problem: Problem
+    path: str  # an NHWC .npy file
+    rows: ndarray  # into that file, ordered so that any first part has its share of every class
+    labels: ndarray
+    folds: ndarray  # fold 0 is the validation split
+
+
+@dataclass(frozen=True)
+class Machine:
+    """One worker's speed, on one thread or one card."""
+
+    device: str = "cpu"
+    cards: int = 0
+    training_macs: float = 2e10  # forward multiply-adds trained a second, for a small CNN
+    inference_macs: float = 4e10  # a second, for large matrix products in the training precision
+    export_macs: float = 4e10  # the same in float32 on the CPU, as the exported model runs
+    python_slowness: float = 1.0  # scales the estimates for export and report
+
+
+@dataclass(frozen=True)
+class Assignment:
+    trial: Trial
+    seed: int
+    metric: str
+    smooth_score: bool = True
+    record: float = -1.0  # a trial that beats this merit sends its weights back
+    check_symmetries: bool = False
+    pause_after: float = 30.0  # seconds, after which it sends a checkpoint back instead
+    checkpoint: bytes | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: Result
+    logits: ndarray | None = None  # on the first validation images
+    weights: bytes | None = None
+    checkpoint: bytes | None = None
+
+
+@dataclass(frozen=True)
+class Member:
+    """One network of a delivered model."""
+
+    trial: Trial
+    weights_path: str | None  # None: untrained, to measure its latency
+    scale: float = 1.0  # of its logits: its weight in the ensemble over its temperature

@@ -1,0 +1,1 @@
+"""From the user's files to a decoded, audited and split data set."""

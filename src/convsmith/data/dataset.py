@@ -1,0 +1,106 @@
+"""A decoded and split data set, and the part of it that a search may see."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from convsmith.core.layers import Shape
+from convsmith.core.work import Pool, Problem
+from convsmith.data.listing import Finding, Skipped
+from convsmith.data.splits import DROPPED, FOLDS, SPLITS, TEST, TRAIN, VAL, deal, evenly_shuffled
+from convsmith.runtime import Layout
+from convsmith.store import write_atomically
+
+PIXELS, INDEX = "images.npy", "index.json"
+_ARRAYS = ("labels", "splits", "clusters", "digests")
+_SCALING_VALUES = 2**24
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    folder: Path
+    layout: Layout
+    classes: list[str]
+    ids: list[str]
+    groups: list[str]
+    labels: np.ndarray
+    splits: np.ndarray
+    clusters: np.ndarray  # images that share a number are linked, as copies or by their group
+    digests: np.ndarray
+    sizes: dict[str, int]
+    modes: dict[str, int]
+    skipped: list[Skipped]
+    findings: list[Finding]
+    stamps: dict[str, list[int]]  # see `changes`
+
+    @cached_property
+    def pixels(self) -> np.ndarray:
+        return np.asarray(np.load(self.folder / PIXELS, mmap_mode="r"))
+
+    def rows(self, split: int) -> np.ndarray:
+        return np.flatnonzero(self.splits == split)
+
+    def pool(self, seed: int) -> Pool:
+        rng = np.random.default_rng(seed)
+        train, val = (rows[evenly_shuffled(self.labels[rows], rng)] for rows in map(self.rows, (TRAIN, VAL)))
+        train_folds = 1 + deal(self.labels[train], self.clusters[train], [1 / (FOLDS - 1)] * (FOLDS - 1), rng)
+        # Evenly from all training images, and all of them when they are few.
+        sample = self.pixels[np.sort(train[: max(16, _SCALING_VALUES // self.pixels[0].size)])]
+        values = sample.reshape(-1, self.layout.channels)
+        mean, std = np.array([(c.mean(dtype=np.float64), c.std(dtype=np.float64)) for c in values.T]).T
+        shape = Shape(self.layout.channels, self.layout.height, self.layout.width)
+        scaling = tuple(mean.tolist()), tuple(np.where(std > 0, std, 1).tolist())
+        rows = np.concatenate([val, train])
+        folds = np.concatenate([np.zeros(len(val), int), train_folds])
+        problem = Problem(shape, len(self.classes), *scaling, self.layout.eight_bit)
+        return Pool(problem, str(self.folder / PIXELS), rows, self.labels[rows], folds)
+
+    def summary(self) -> dict[str, Any]:
+        """The audit, without the list of samples."""
+
+        def by_class(rows: np.ndarray) -> dict[str, int]:
+            counts = np.bincount(self.labels[rows], minlength=len(self.classes))
+            return dict(zip(self.classes, counts.tolist(), strict=True))
+
+        return {
+            "classes": by_class(np.flatnonzero(self.splits != DROPPED)),
+            "splits": {name: by_class(self.rows(split)) for split, name in enumerate(SPLITS)},
+            "groups": len(set(self.groups) - {""}),
+            "input": vars(self.layout),
+            "sizes": self.sizes,
+            "modes": self.modes,
+            "skipped": [skip._asdict() for skip in self.skipped],
+            "findings": [finding._asdict() | {"examples": list(finding.examples)} for finding in self.findings],
+        }
+
+    def samples(self) -> list[dict[str, Any]]:
+        columns = zip(self.ids, self.labels.tolist(), self.groups, self.splits.tolist(), strict=True)
+        return [
+            {"id": name, "label": self.classes[label], "group": group or None, "split": SPLITS[split]}
+            for name, label, group, split in columns
+            if split <= TEST
+        ]
+
+    def save(self) -> None:
+        record = {name: value for name, value in vars(self).items() if name not in ("folder", "pixels")}
+        record |= {name: record[name].tolist() for name in _ARRAYS}
+        write_atomically(self.folder / INDEX, json.dumps(record, default=vars))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Dataset":
+        record = json.loads((folder / INDEX).read_text())
+        record |= {name: np.array(record[name]) for name in _ARRAYS}
+        record["skipped"] = [Skipped(*skip) for skip in record["skipped"]]
+        record["findings"] = [Finding(*finding) for finding in record["findings"]]
+        return cls(folder, **record | {"layout": Layout(**record["layout"])})
+
+
+def commonest(values: list[str], most: int = 20) -> dict[str, int]:
+    counts = Counter(values)
+    top = dict(counts.most_common(most))
+    return top | ({"other": len(values) - sum(top.values())} if len(counts) > most else {})

@@ -1,0 +1,1 @@
+"""The plan (find, tune, finish), the loop that carries it out, and the delivery of the winner."""

@@ -1,0 +1,67 @@
+"""Which trained networks make up the delivered model. Only validation images have a say."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from convsmith import metrics
+from convsmith.core.trial import Trial
+from convsmith.engine.ledger import Ledger
+from convsmith.engine.setting import Setting
+
+
+@dataclass(frozen=True)
+class Choice:
+    trials: list[Trial]
+    scales: list[float]  # on each member's logits
+    probabilities: np.ndarray  # of the first validation images
+
+
+def combined(trials: list[Trial], ledger: Ledger, setting: Setting) -> Choice:
+    """Calibrate each member, give each family the same say, and calibrate the whole."""
+    count = min(len(ledger.logits(trial)) for trial in trials)
+    labels, logits = setting.pool.labels[:count], [ledger.logits(trial)[:count].astype(np.float64) for trial in trials]
+    families = [trial.family for trial in trials]
+    scales = [
+        metrics.sharpness(own, labels, setting.metric) / families.count(family) / len(set(families))
+        for own, family in zip(logits, families, strict=True)
+    ]
+    total = np.tensordot(scales, logits, 1)
+    overall = metrics.sharpness(total, labels, setting.metric)
+    return Choice(trials, [overall * scale for scale in scales], metrics.softmax(overall * total))
+
+
+def _loss_gap(first: Choice, second: Choice, setting: Setting) -> tuple[float, float]:
+    """How much higher the first's Brier loss is, and the standard error of that."""
+    count = min(len(first.probabilities), len(second.probabilities))
+    labels = setting.pool.labels[:count]
+    one, other = (
+        metrics.brier_losses(choice.probabilities[:count], labels, setting.metric) for choice in (first, second)
+    )
+    return float((one - other).sum()), float((one - other).std() * np.sqrt(count))
+
+
+def choose(ledger: Ledger, setting: Setting) -> Choice:
+    finished = sorted(filter(ledger.has_weights, ledger.of("finish")), key=lambda trial: -trial.merit)
+    leaders = sorted(filter(ledger.has_weights, ledger.leaders.values()), key=lambda trial: -trial.merit)
+    if not finished:
+        return combined(leaders[:1], ledger, setting)
+    choice = combined(finished[:1], ledger, setting)
+    for trial in finished[1 : 1 if setting.limited else None]:
+        if len(choice.trials) < setting.config.plan.ensemble:
+            wider = combined([*choice.trials, trial], ledger, setting)
+            gap, error = _loss_gap(wider, choice, setting)
+            flawless = (
+                metrics.brier_losses(
+                    choice.probabilities, setting.pool.labels[: len(choice.probabilities)], setting.metric
+                ).sum()
+                < 1e-3
+            )
+            # Averaging nearly always helps, so a member is kept out only on evidence.
+            choice = wider if gap < error and not flawless else choice
+    if leaders:  # a finish can go wrong, or be cut short. The leader's score is flattered by having been picked.
+        fallback = combined(leaders[:1], ledger, setting)
+        gap, error = _loss_gap(choice, fallback, setting)
+        if gap > max(2.5 * error, 0.01):
+            return fallback
+    return choice

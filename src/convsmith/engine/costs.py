@@ -1,0 +1,57 @@
+"""How long things take on this machine, estimated from their multiply-adds."""
+
+from dataclasses import dataclass
+
+from convsmith.core.architecture import Architecture
+from convsmith.core.backbones import BACKBONES
+from convsmith.core.layers import Conv
+from convsmith.core.trial import Trial
+from convsmith.core.work import Machine
+
+# Shares of the measured peak that real networks reach.
+_TRANSFORMER_EFFICIENCY = 0.7
+_CNN_EFFICIENCY = 0.3
+_THREAD_EFFICIENCY = 0.85
+_LAYER_MACS = 1e5  # the fixed cost of a layer for each image, as multiply-adds
+_LAYER_SECONDS = 4e-6  # the same in ONNX Runtime
+
+
+def _is_transformer(architecture: Architecture) -> bool:
+    return bool(architecture.backbone and BACKBONES[architecture.backbone.name].patch)
+
+
+def speed_up(threads: int) -> float:
+    return float(threads**_THREAD_EFFICIENCY)
+
+
+@dataclass(frozen=True)
+class Costs:
+    machine: Machine
+    cores: int  # of this machine, which exports and tests
+    test_images: int
+
+    def images_per_second(self, architecture: Architecture, macs: int, frozen: bool) -> float:
+        """Trained on, or if frozen turned into features, by one thread."""
+        efficiency = _TRANSFORMER_EFFICIENCY if _is_transformer(architecture) else _CNN_EFFICIENCY
+        if architecture.backbone:
+            return efficiency * self.machine.inference_macs / macs / (1 if frozen else 4)
+        return self.machine.training_macs / (macs + _LAYER_MACS * len(list(architecture)))
+
+    def latency(self, architecture: Architecture, macs: int, views: int = 1) -> float:
+        """Seconds for one image on one thread, once exported."""
+        layers = 60 if architecture.backbone else 5 + sum(isinstance(layer, Conv) for layer in architecture)
+        return views * macs / (0.75 * self.machine.export_macs) + layers * _LAYER_SECONDS
+
+    def delivery(self, trial: Trial) -> float:
+        """The seconds that a member adds to export, checking and testing."""
+        architecture = Architecture.parse(trial.architecture)
+        tracing = 1.8 if architecture.backbone else 0.25 + 0.015 * len(list(architecture))
+        latency = self.latency(architecture, trial.macs, len(trial.views))
+        return self.machine.python_slowness * (tracing + trial.params * 3e-8) + latency * (
+            6 + self.test_images / self.cores
+        )
+
+    @property
+    def closing(self) -> float:
+        """The seconds that delivery and the report take whatever the model."""
+        return 2.5 * self.machine.python_slowness

@@ -1,0 +1,44 @@
+"""Fetch pretrained weights in the background, and never wait long for them."""
+
+import logging
+from collections.abc import Sequence
+from threading import Thread
+
+from convsmith.core.backbones import BACKBONES, WEIGHTS_FILE
+
+_CONTACT_SECONDS = 3
+
+
+def _cached(name: str) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    return isinstance(try_to_load_from_cache(BACKBONES[name].repository, WEIGHTS_FILE), str)
+
+
+class Downloads:
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        self._contacted = False
+        self.missing = [name for name in names if not _cached(name)]
+        self._thread = Thread(target=self._fetch, daemon=True)
+        self._thread.start()
+
+    def _fetch(self) -> None:
+        for name in self.missing:
+            from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+            logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+            repository = BACKBONES[name].repository
+            try:
+                get_hf_file_metadata(hf_hub_url(repository, WEIGHTS_FILE), timeout=_CONTACT_SECONDS)
+                self._contacted = True
+                hf_hub_download(repository, WEIGHTS_FILE)
+            except Exception:  # whatever kept this one away, the search goes on without it
+                if not self._contacted:
+                    return
+
+    def available(self, patience: float | None) -> list[str]:
+        self._thread.join(_CONTACT_SECONDS if patience is None else min(patience, _CONTACT_SECONDS))
+        if self._contacted:
+            self._thread.join(patience and max(0, patience - _CONTACT_SECONDS))
+        return [name for name in self._names if _cached(name)]

@@ -1,0 +1,157 @@
+"""The finish stage: size the winners to the time that is left, and train them properly."""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import cycle
+
+from convsmith.core.architecture import Architecture
+from convsmith.core.backbones import BACKBONES
+from convsmith.core.trial import Fidelity, Trial
+from convsmith.engine.setting import Setting, candidate_of
+from convsmith.spaces.networks import Candidate, side_of
+from convsmith.spaces.pretrained import backbone_layers
+
+_USUAL_EPOCHS = 16  # with time for more, half of the gain goes to a wider network
+_MOST_EPOCHS = {"scratch": 150, "fine-tuned": 25}  # past these, another member gains more
+_FEWEST_STEPS = 30
+_WIDEST = 6.0
+_HEAD_IMAGES, _HEAD_IMAGES_A_CLASS = 1200, 25  # past these, a frozen backbone gains more from more pixels
+_WORTH_REFITTING = 0.04  # the validation split's share of the images
+
+
+@dataclass(frozen=True)
+class Finisher:
+    setting: Setting
+    symmetries: list[str]
+    grow: bool
+    slowdown: float = 1.0  # measured latency over estimated
+
+    def plan(self, winners: list[Trial], seconds: float, most: int) -> list[Trial]:
+        """Trials that fill the seconds, delivery included. Those that run side by side share the cores."""
+        setting = self.setting
+        if setting.config.plan.finish_epochs or not self.grow or setting.limited:
+            most = 1
+        winners = winners[:most]
+        lanes = self.lanes(winners, seconds, most)
+        threads = max(setting.threads, setting.most_threads // lanes)
+        free, members = [seconds] * lanes, list[Trial]()
+        trained = [trial for trial in winners if trial.family != "frozen"]
+        for place, winner in enumerate(
+            winners + [trial for trial, _ in zip(cycle(trained), range(most), strict=False)]
+        ):
+            lane = free.index(max(free))
+            if len(members) >= most or (place >= len(winners) and free[lane] < max(0.2 * seconds, 3)):
+                break
+            sharing = math.ceil(max(len(winners) - place, 1) / lanes)
+            member = self._member(winner, free[lane] / sharing, threads, lanes, math.ceil((most - place) / lanes))
+            delivery = setting.costs.delivery(member)
+            free = [left - delivery - (member.fidelity.seconds or 0) * (i == lane) for i, left in enumerate(free)]
+            members.append(member)
+        return [self._sized(member) for member in members]
+
+    def lanes(self, winners: list[Trial], seconds: float, most: int) -> int:
+        """One network takes all the cores while it can use them."""
+        setting, best = self.setting, winners[0]
+        count = len(winners)
+        if best.family != "frozen":
+            epochs = seconds * self._speed(best, candidate_of(best), setting.most_threads) / setting.train_images
+            count = max(count, int(epochs / _MOST_EPOCHS[best.family]), setting.workers * (setting.most_threads == 1))
+        return max(1, min(count, setting.workers, most))
+
+    def _speed(self, winner: Trial, candidate: Candidate, threads: int) -> float:
+        """Images a second: the estimate, corrected by how the winner's own trial went."""
+        setting = self.setting
+        correction = 1.0
+        if setting.timed and winner.result.seconds > 0.5 and winner.family != "frozen":
+            estimate = setting.images_per_second(candidate_of(winner), winner.fidelity.threads)
+            correction = winner.result.images_per_second / estimate
+        return correction * setting.images_per_second(candidate, threads)
+
+    def _member(self, winner: Trial, seconds: float, threads: int, lanes: int, places_left: int) -> Trial:
+        setting, plan = self.setting, self.setting.config.plan
+        fidelity = Fidelity(
+            epochs=plan.finish_epochs or 1,
+            least_steps=1 if plan.finish_epochs else _FEWEST_STEPS,
+            threads=threads,
+            refit=plan.refit and not plan.patience and setting.val_images > _WORTH_REFITTING * len(setting.pool.rows),
+            patience=plan.patience,
+            averaged_views=plan.adapt and winner.family != "frozen" and not setting.config.max_latency,
+        )
+        if winner.family == "frozen":
+            return self._frozen(winner, seconds, fidelity, lanes)
+        candidate = self._widened(winner, seconds, threads)
+        speed = self._speed(winner, candidate, threads)
+        member = setting.trial("finish", candidate, fidelity, self.symmetries)
+        if setting.costs.delivery(member) > 0.15 * seconds:  # a large test set: each view is scored again
+            member = replace(member, fidelity=replace(fidelity, averaged_views=False))
+        delivery = setting.costs.delivery(member) * lanes
+        seconds = max(seconds - delivery, seconds / 4)
+        if not plan.finish_epochs:
+            # A lone network may as well go on for longer, since there is nothing else to spend the time on.
+            most_epochs = max(_MOST_EPOCHS[winner.family], 10_000 / setting.train_images) * (
+                4 if places_left == 1 else 1
+            )
+            pieces = min(places_left, max(1, round(seconds * speed / setting.train_images / most_epochs)))
+            seconds = min(
+                seconds / pieces - delivery * (pieces - 1) / pieces, 2 * most_epochs * setting.train_images / speed
+            )
+            member = replace(member, fidelity=replace(member.fidelity, epochs=2 * most_epochs))
+        return replace(member, fidelity=replace(member.fidelity, seconds=max(seconds, 0.01)), parent=winner.id)
+
+    def _sized(self, member: Trial) -> Trial:
+        """With its seconds known, its recipe can suit the number of epochs."""
+        fidelity = member.fidelity
+        if self.setting.config.plan.finish_epochs and not self.setting.timed:
+            fidelity = replace(fidelity, seconds=None)
+        return replace(
+            self.setting.trial("finish", candidate_of(member), fidelity, self.symmetries), parent=member.parent
+        )
+
+    def _fits(self, architecture: Architecture) -> bool:
+        return self.setting.within_limits(architecture, slowdown=self.slowdown)
+
+    def _widened(self, winner: Trial, seconds: float, threads: int) -> Candidate:
+        found = candidate_of(winner)
+        factor = 1.0
+        if self.grow:
+            epochs = seconds * self._speed(winner, found, threads) / self.setting.train_images
+            # Cost goes with the square of the width. Few images can't fill a very wide network.
+            widest = min(_WIDEST, math.sqrt(max(1, 600 * self.setting.train_images / winner.params)))
+            factor = min(max(epochs / _USUAL_EPOCHS, 1) ** 0.3, widest)
+        while not self._fits(found.architecture.widened(factor)) and factor > 0.1:
+            factor *= 0.97
+        return found._replace(architecture=found.architecture.widened(factor))
+
+    def _frozen(self, winner: Trial, seconds: float, fidelity: Fidelity, lanes: int) -> Trial:
+        """The largest backbone and resolution that still leave time for enough images."""
+        setting = self.setting
+        images = len(setting.pool.rows)
+        enough = min(images, max(_HEAD_IMAGES, _HEAD_IMAGES_A_CLASS * setting.pool.problem.classes))
+        chosen = None
+        for candidate in self._ladder(candidate_of(winner)):
+            member = setting.trial("finish", candidate, fidelity)
+            loading = setting.costs.machine.python_slowness * (0.5 + member.params * 1e-8)
+            left = seconds - setting.costs.delivery(member) * lanes
+            speed = self._speed(winner, candidate, fidelity.threads)
+            if chosen is None or ((left - loading) * speed >= enough and self._fits(candidate.architecture)):
+                taken = max(min(left, loading + 1.25 * images / speed), seconds / 20)
+                val_images = max(setting.pool.problem.classes * 3, 300, round(taken * speed / 6))
+                chosen = replace(member, fidelity=replace(fidelity, seconds=taken, val_images=val_images))
+        assert chosen
+        return replace(chosen, parent=winner.id)
+
+    def _ladder(self, found: Candidate) -> list[Candidate]:
+        """From the cheapest to the best."""
+        layer, shape = found.architecture.backbone, self.setting.pool.problem.shape
+        if not self.grow or not layer:
+            return [found]
+        backbone = BACKBONES[layer.name]
+        sides = [side for side in backbone.sides if side <= max(168, 2 * side_of(shape))]
+        rungs = [(layer.name, side) for side in sides]
+        if backbone.larger in self.setting.backbones:
+            rungs += [(backbone.larger, side) for side in sides if side >= 140]
+        head = found.architecture.layers[-1]
+        return [
+            found._replace(architecture=Architecture((*backbone_layers(shape, name, layer.depth, side), head)))
+            for name, side in rungs
+        ]

@@ -1,0 +1,69 @@
+"""The trials of a run, in memory and in the store, with the files that they may still need."""
+
+import io
+from dataclasses import replace
+
+import numpy as np
+
+from convsmith.core.trial import Stage, Trial
+from convsmith.core.work import Outcome
+from convsmith.store import Store, write_atomically
+
+
+class Ledger:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.trials = {trial.id: trial for trial in store.trials()}
+        self.results = sum(trial.result.state != "running" for trial in self.trials.values())
+        self.leaders: dict[str, Trial] = {}  # the best of each family in find and tune; their weights are kept
+        self.best: Trial | None = None
+        for trial in sorted(self.trials.values(), key=lambda trial: trial.arrival):
+            self._rank(trial)
+
+    def of(self, stage: Stage, round: int | None = None) -> list[Trial]:
+        return [trial for trial in self.trials.values() if trial.stage == stage and round in (None, trial.round)]
+
+    def add(self, trial: Trial) -> Trial:
+        trial = replace(trial, id=len(self.trials) + 1, asked_after=self.results)
+        self.store.save(trial)
+        self.trials[trial.id] = trial
+        return trial
+
+    def record_to_beat(self, trial: Trial) -> float:
+        leader = self.leaders.get(trial.family)
+        return leader.merit if leader and trial.stage != "finish" else -1.0
+
+    def close(self, trial: Trial, outcome: Outcome, now: float) -> Trial:
+        """Files first, so that a recorded result always has them."""
+        trial = replace(trial, result=outcome.result, ended=now, arrival=self.results + 1)
+        if outcome.weights and outcome.logits is not None and trial.merit > self.record_to_beat(trial):
+            write_atomically(self.store.trial_file(trial.id, "weights"), outcome.weights)
+            np.save(buffer := io.BytesIO(), outcome.logits)
+            write_atomically(self.store.trial_file(trial.id, "logits"), buffer.getvalue())
+        self.store.save(trial)
+        self.trials[trial.id] = trial
+        self.results += 1
+        self.store.trial_file(trial.id, "checkpoint").unlink(missing_ok=True)
+        if beaten := self._rank(trial):
+            self.discard_files(beaten)
+        return trial
+
+    def _rank(self, trial: Trial) -> Trial | None:
+        """Returns the leader that this trial displaces."""
+        if trial.scored and (self.best is None or trial.merit > self.best.merit):
+            self.best = trial
+        if trial.stage == "finish" or trial.merit <= self.record_to_beat(trial):
+            return None
+        beaten, self.leaders[trial.family] = self.leaders.get(trial.family), trial
+        return beaten
+
+    def has_weights(self, trial: Trial) -> bool:
+        return trial.scored and self.store.trial_file(trial.id, "weights").exists()
+
+    def logits(self, trial: Trial) -> np.ndarray:
+        return np.asarray(np.load(self.store.trial_file(trial.id, "logits")))
+
+    def discard_files(self, trial: Trial) -> None:
+        if trial.id not in (self.store.get("delivered") or {}).get("trials", ()):
+            for kind in ("weights", "logits"):
+                self.store.trial_file(trial.id, kind).unlink(missing_ok=True)

@@ -1,0 +1,245 @@
+"""One sitting of a run: from wherever it stands to a delivered model."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from convsmith.core.architecture import Architecture
+from convsmith.core.backbones import BACKBONES
+from convsmith.core.config import Config
+from convsmith.core.errors import InputError, RunError
+from convsmith.core.layers import Pretrained
+from convsmith.core.trial import Trial
+from convsmith.core.work import Machine, Member, Problem
+from convsmith.data.audit import IMBALANCE
+from convsmith.data.dataset import Dataset
+from convsmith.data.splits import TEST
+from convsmith.engine import delivery
+from convsmith.engine.choosing import Choice, choose, combined
+from convsmith.engine.costs import Costs
+from convsmith.engine.dispatch import Dispatcher
+from convsmith.engine.downloads import Downloads
+from convsmith.engine.exploring import Explorer, symmetries
+from convsmith.engine.finishing import Finisher
+from convsmith.engine.ledger import Ledger
+from convsmith.engine.progress import Clock, Listener, Round, Status
+from convsmith.engine.setting import Setting, candidate_of
+from convsmith.engine.staffing import Staff, staffed
+from convsmith.runtime import CORES
+from convsmith.spaces import FROM_SCRATCH
+from convsmith.spaces.base import Space
+from convsmith.spaces.networks import Candidate, FixedSpace, NetworkSpace
+from convsmith.spaces.pretrained import PretrainedSpace, RaceSpace
+from convsmith.spaces.staged import ModernSpace
+from convsmith.store import PREDICTIONS, Store, trial_from
+from convsmith.strategies.base import Strategy
+from convsmith.workers.tasks import Task, TaskError
+
+_UNTIMED_FINISH = 30  # times a find trial, when there is no budget
+_LATENCY_MARGIN = 1.12
+
+
+@dataclass
+class Session:
+    store: Store
+    config: Config
+    dataset: Dataset
+    staff: Staff
+    setting: Setting
+    dispatcher: Dispatcher
+
+    @property
+    def _ledger(self) -> Ledger:
+        return self.dispatcher.ledger
+
+    def search(self, space: type[NetworkSpace] | None, strategy: type[Strategy]) -> None:
+        setting, store = self.setting, self.store
+        began = self._once("began", self.dispatcher.clock)
+        explorer = Explorer(setting, self.dispatcher, self._space(space), strategy, began)
+        for stage in (explorer.find, explorer.tune):
+            if not store.get(self._key(stage.__name__)):
+                stage()
+                store.set(**{self._key(stage.__name__): True})
+        most, grow = self.config.plan.ensemble, self.config.plan.grow and not self.config.architecture
+        self._finish(explorer.winners(), most, grow, _UNTIMED_FINISH * explorer.find_seconds)
+
+    def deliver(self) -> None:
+        store = self.store
+        choice, earlier = choose(self._ledger, self.setting), store.get("delivered")
+        if not earlier or earlier["trials"] != [trial.id for trial in choice.trials]:
+            best = self._deliver(choice, store.folder / "model")
+            (store.folder / "model" / PREDICTIONS).replace(store.folder / PREDICTIONS)
+            store.set(delivered=best)
+        for trial in self._ledger.of("finish"):
+            self._ledger.discard_files(trial)
+
+    def export(self, chosen: Trial, target: Path) -> dict[str, Any]:
+        """Finish one trial as it is, unless it is finished already."""
+        if not (chosen.stage == "finish" and self._ledger.has_weights(chosen)):
+            self._finish([chosen], most=1, grow=False, untimed_seconds=_UNTIMED_FINISH * max(chosen.result.seconds, 1))
+            chosen = self._ledger.of("finish", self.dispatcher.round.number)[-1]
+            if not chosen.scored:
+                raise RunError(f"the training failed: {chosen.result.error}")
+        best = self._deliver(combined([chosen], self._ledger, self.setting), target)
+        (target / PREDICTIONS).unlink()
+        self._ledger.discard_files(chosen)
+        return best
+
+    def _key(self, name: str) -> str:
+        return self.dispatcher.round.fact(name)
+
+    def _once(self, name: str, compute: Callable[[], Any]) -> Any:
+        """A decision of this round that a resumed run must not take anew."""
+        if self.store.get(self._key(name)) is None:
+            self.store.set(**{self._key(name): compute()})
+        return self.store.get(self._key(name))
+
+    def _space(self, custom: type[NetworkSpace] | None) -> Space[Candidate]:
+        config, problem, backbones = self.config, self.setting.pool.problem, self.setting.backbones
+        if config.architecture:
+            return FixedSpace(problem, Architecture.parse(config.architecture))
+        if custom or config.space in FROM_SCRATCH:
+            return (custom or FROM_SCRATCH[config.space])(problem, config.layers)
+        if config.space == "pretrained":
+            return PretrainedSpace(problem, backbones)
+        return RaceSpace(problem, backbones) if backbones else ModernSpace(problem)
+
+    def _finish(self, winners: list[Trial], most: int, grow: bool, untimed_seconds: float) -> None:
+        setting, dispatcher, end = self.setting, self.dispatcher, self.dispatcher.round.end
+
+        def plan() -> list[dict[str, Any]]:
+            finisher = Finisher(setting, symmetries(self._ledger), grow)
+            for _ in range(5):
+                seconds = (
+                    untimed_seconds if end is None else max(end - dispatcher.clock() - setting.costs.closing, 0.01)
+                )
+                members = finisher.plan(winners, seconds, most)
+                if not (limit := self.config.max_latency):
+                    break
+                # A hard limit can't rest on an estimate: time the network before spending the budget on it.
+                measured = _LATENCY_MARGIN * self._exported("measure_latency", [Member(members[0], None)]) / 1000
+                estimated = setting.measured.latency(candidate_of(members[0]).architecture, members[0].macs)
+                if measured <= limit:
+                    break
+                finisher = replace(finisher, slowdown=max(1.05 * finisher.slowdown, measured / estimated))
+            return [vars(m) | {"fidelity": vars(m.fidelity), "result": vars(m.result)} for m in members]
+
+        members = [trial_from(record) for record in self._once("finish", plan)]
+        waiting = iter(members[len(self._ledger.of("finish", dispatcher.round.number)) :])
+        deadline = end and end - setting.costs.closing - sum(map(setting.costs.delivery, members))
+
+        def next_trial() -> Trial | None:
+            member = next(waiting, None)
+            hurried = member and deadline and deadline - dispatcher.clock() < 0.3 * (member.fidelity.seconds or 0)
+            return None if hurried and self._ledger.of("finish", dispatcher.round.number) else member
+
+        lanes = min(setting.workers, max(1, setting.most_threads // members[0].fidelity.threads))
+        dispatcher.run("finish", next_trial, deadline, lanes=lanes if setting.most_threads > 1 else None)
+
+    def _exported(self, function: str, members: list[Member], *arguments: object) -> float:
+        facts = delivery.model_facts(self.dataset, self.config.merge)
+        task = Task(
+            f"convsmith.export.folder:{function}", (self.setting.pool, members, facts, *arguments), timeout=1800
+        )
+        for last_try in (False, True):
+            try:
+                return float(self.dispatcher.wait_for(self.staff.exporters.submit(task), "export"))
+            except TaskError as error:
+                if last_try:
+                    raise RunError(f"the export failed: {error}") from None
+        raise AssertionError
+
+    def _deliver(self, choice: Choice, target: Path) -> dict[str, Any]:
+        partial = target.with_name(f".{target.name}.partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        paths = [str(self.store.trial_file(trial.id, "weights")) for trial in choice.trials]
+        members = list(map(Member, choice.trials, paths, choice.scales))
+        try:
+            latency = self._exported("write_model", members, partial)
+            if (limit := self.config.max_latency) and latency > 1000 * limit:
+                latency = min(latency, self._exported("measure_latency", members))  # the machine may have been busy
+                if latency > 1000 * limit:
+                    raise RunError(f"the smallest model found takes {latency:.3g} ms here, which is over --max-latency")
+            self.staff.trainers.close()
+            self.dispatcher.tick("test")
+            best = delivery.judge(self.store, self.dataset, self.setting.pool.rows, choice, partial, latency)
+            delivery.move_into_place(partial, target)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        return best
+
+
+@contextmanager
+def opened(
+    store: Store, config: Config, current: Round, clock: Clock, listener: Listener, get_dataset: Callable[[], Dataset]
+) -> Iterator[Session]:
+    """Workers start, and weights download, while the data is decoded."""
+    known = store.get("backbones")
+    wanted = _wanted_backbones(config) if known is None else []
+    downloads = Downloads(wanted) if wanted else None
+    listener.status(Status("read", current.budget))
+    with staffed(config, with_timm=bool(wanted or known)) as staff:
+        dataset = get_dataset()
+        pool = dataset.pool(config.seed)
+        _check_architecture(config, pool.problem)
+        if known is None:
+            store.set(backbones=_available(downloads, wanted, config, listener))
+        if staff.machine().device != store.get("machine", {}).get("device"):
+            store.set(machine=vars(staff.machine()))
+        counts = np.bincount(pool.labels)
+        lopsided = counts.max() >= IMBALANCE * counts[counts > 0].min()
+        store.set(metric=config.metric or ("balanced_accuracy" if lopsided else "accuracy"))
+        costs = Costs(Machine(**store.get("machine")), CORES, len(dataset.rows(TEST)))
+        workers = len(staff.trainers), staff.threads, staff.most_threads
+        setting = Setting(
+            config, store.get("metric"), pool, costs, store.get("backbones"), *workers, current.budget is not None
+        )
+        ledger = Ledger(store)
+        dispatcher = Dispatcher(
+            ledger,
+            staff.trainers,
+            pool,
+            clock,
+            current,
+            listener,
+            assign=lambda trial: setting.assignment(trial, ledger.record_to_beat(trial)),
+            expected_seconds=setting.expected_seconds,
+        )
+        yield Session(store, config, dataset, staff, setting, dispatcher)
+
+
+def _wanted_backbones(config: Config) -> list[str]:
+    if config.architecture:
+        names = [layer.name for layer in Architecture.parse(config.architecture) if isinstance(layer, Pretrained)]
+        if names and not config.pretrained:
+            raise InputError("the architecture has a Pretrained layer, which --no-pretrained forbids")
+        return names
+    if not config.pretrained or config.space not in ("auto", "pretrained"):
+        return []
+    smallest = {name: min(cut.params for cut in backbone.cuts.values()) for name, backbone in BACKBONES.items()}
+    return [name for name, params in smallest.items() if params < (config.max_params or np.inf)]
+
+
+def _available(downloads: Downloads | None, wanted: list[str], config: Config, listener: Listener) -> list[str]:
+    needed = bool(wanted and config.architecture) or config.space == "pretrained"
+    available = downloads.available(None if needed or not config.budget else config.budget / 5) if downloads else []
+    if needed and (not available or (config.architecture and available != wanted)):
+        raise InputError("the pretrained weights aren't cached and can't be downloaded, or are over --max-params")
+    if wanted and not available:
+        listener.note("No pretrained weights are cached or could be downloaded, so the search goes on without them.")
+    elif missing := [name for name in wanted if name not in available]:
+        listener.note(f"Going on without {', '.join(missing)}, which didn't download in time.")
+    return available
+
+
+def _check_architecture(config: Config, problem: Problem) -> None:
+    if config.architecture:
+        architecture = Architecture.parse(config.architecture)
+        architecture.check(problem.shape, problem.classes)
+        if len(architecture.members) > 1:
+            raise InputError("train takes one network: give one member of the Ensemble")

@@ -1,0 +1,87 @@
+"""What every stage plans with: the data's size, the machine's speed and the user's limits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from convsmith.core.architecture import Architecture
+from convsmith.core.config import Config
+from convsmith.core.trial import Fidelity, Stage, Trial
+from convsmith.core.work import Assignment, Machine, Pool
+from convsmith.engine.costs import Costs, speed_up
+from convsmith.engine.recipes import recipe_for
+from convsmith.spaces.networks import Candidate
+
+
+def candidate_of(trial: Trial) -> Candidate:
+    return Candidate(Architecture.parse(trial.architecture), tuple(trial.decided.items()))
+
+
+def is_frozen(candidate: Candidate) -> bool:
+    return bool(candidate.architecture.backbone) and dict(candidate.recipe).get("unfreeze") == 0
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    config: Config
+    metric: str
+    pool: Pool
+    measured: Costs
+    backbones: Sequence[str]
+    workers: int
+    threads: int  # for each worker, when all are busy
+    most_threads: int  # for one worker alone
+    timed: bool
+
+    @cached_property
+    def costs(self) -> Costs:
+        """Without a budget nothing may depend on the clock, so work is sized for a nominal machine."""
+        return self.measured if self.timed else replace(self.measured, machine=Machine())
+
+    @cached_property
+    def train_images(self) -> int:
+        return int(np.count_nonzero(self.pool.folds))
+
+    @property
+    def val_images(self) -> int:
+        return len(self.pool.folds) - self.train_images
+
+    @property
+    def limited(self) -> bool:
+        return bool(self.config.max_params or self.config.max_latency)
+
+    def within_limits(self, architecture: Architecture, views: int = 1, slowdown: float = 1.0) -> bool:
+        _, params, macs = architecture.cost(self.pool.problem.shape)
+        latency = slowdown * self.measured.latency(architecture, macs, views)
+        return params <= (self.config.max_params or params) and latency <= (self.config.max_latency or latency)
+
+    def images_per_second(self, candidate: Candidate, threads: int) -> float:
+        macs = candidate.architecture.cost(self.pool.problem.shape).macs
+        return self.costs.images_per_second(candidate.architecture, macs, is_frozen(candidate)) * speed_up(threads)
+
+    def trial(self, stage: Stage, candidate: Candidate, fidelity: Fidelity, symmetries: Sequence[str] = ()) -> Trial:
+        """`fidelity.seconds` is the time that it may take. Without a budget, that becomes a number of epochs."""
+        epochs = fidelity.epochs
+        if fidelity.seconds is not None:
+            images = fidelity.seconds / fidelity.folds * self.images_per_second(candidate, fidelity.threads)
+            epochs = min(epochs, images / self.train_images)
+            fidelity = fidelity if self.timed else replace(fidelity, epochs=epochs, seconds=None)
+        recipe = recipe_for(candidate, self.config, self.metric, self.train_images, epochs, symmetries)
+        _, params, macs = candidate.architecture.cost(self.pool.problem.shape)
+        latency = round(1000 * self.measured.latency(candidate.architecture, macs), 4)
+        return Trial(
+            stage, str(candidate.architecture), recipe, fidelity, params, macs, latency, decided=dict(candidate.recipe)
+        )
+
+    def expected_seconds(self, trial: Trial) -> float:
+        architecture, fidelity = Architecture.parse(trial.architecture), trial.fidelity
+        speed = self.measured.images_per_second(architecture, trial.macs, trial.family == "frozen")
+        return fidelity.folds * fidelity.epochs * len(self.pool.folds) / speed
+
+    def assignment(self, trial: Trial, record: float) -> Assignment:
+        plan = self.config.plan
+        # Symmetry shows only in a network that has never seen mirrored images, its pretraining included.
+        check = plan.adapt and trial.stage == "find" and trial.family == "scratch"
+        return Assignment(trial, self.config.seed + 7919 * trial.id, self.metric, plan.smooth_score, record, check)

@@ -1,0 +1,112 @@
+"""convsmith as a scikit-learn classifier."""
+
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, column_or_1d
+
+from convsmith.api.models import Model
+from convsmith.api.running import search
+
+
+class ImageClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
+    """X is an array of images, or a sequence of paths, arrays or PIL images. No test split is held out.
+
+    The parameters are those of `convsmith.search`, and `options` takes any others. Without `out`, the run is
+    kept in a temporary folder for as long as the estimator lives. A pickle carries the model along.
+    """
+
+    def __init__(
+        self,
+        budget: str | float | None = None,
+        *,
+        trials: int | None = None,
+        seed: int = 0,
+        strategy: Any = None,
+        space: Any = None,
+        preset: str | None = None,
+        metric: str | None = None,
+        max_params: int | None = None,
+        max_latency: str | float | None = None,
+        pretrained: bool = True,
+        workers: int | None = None,
+        device: str | None = None,
+        out: str | Path | None = None,
+        progress: bool = False,
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        self.budget = budget
+        self.trials = trials
+        self.seed = seed
+        self.strategy = strategy
+        self.space = space
+        self.preset = preset
+        self.metric = metric
+        self.max_params = max_params
+        self.max_latency = max_latency
+        self.pretrained = pretrained
+        self.workers = workers
+        self.device = device
+        self.out = out
+        self.progress = progress
+        self.options = options
+
+    def fit(self, X: Any, y: Any, groups: Any = None) -> "ImageClassifier":
+        """Images of one group never lie in both the training and the validation split."""
+        labels = column_or_1d(y, warn=True)
+        check_classification_targets(labels)
+        self.classes_, numbers = np.unique(labels, return_inverse=True)
+        options = {name: value for name, value in self.get_params(deep=False).items() if name not in ("out", "options")}
+        options = {"test_fraction": 0, **options, **(self.options or {})}
+        self.run_: Model = search((_images(X), numbers, groups), self.out or self._temporary_folder(), **options)
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        known = self.run_.predict_proba(list(_images(X)))
+        probabilities = np.zeros((len(known), len(self.classes_)))
+        probabilities[:, list(map(int, self.run_.classes))] = (
+            known  # a class is absent if none of its files was readable
+        )
+        return np.asarray(probabilities / probabilities.sum(1, keepdims=True))
+
+    def predict(self, X: Any) -> np.ndarray:
+        winners = self.predict_proba(X).argmax(1)
+        return np.asarray(self.classes_[winners])
+
+    def _temporary_folder(self) -> Path:
+        folder = tempfile.mkdtemp(prefix="convsmith-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        return Path(folder)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = dict(super().__getstate__())
+        if run := state.pop("run_", None):
+            state["model_files"] = {
+                path.name: path.read_bytes() for path in run.model_folder.iterdir() if path.is_file()
+            }
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        files = state.pop("model_files", None)
+        super().__setstate__(state)
+        if files:
+            self.run_ = Model(self._temporary_folder())
+            for name, content in files.items():
+                (self.run_.model_folder / name).write_bytes(content)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.two_d_array, tags.input_tags.three_d_array, tags.input_tags.string = False, True, True
+        return tags
+
+
+def _images(X: Any) -> Any:
+    """A table's single column of paths counts as a list."""
+    return np.asarray(X)[:, 0] if getattr(X, "shape", ())[1:] == (1,) else X

@@ -1,0 +1,1 @@
+"""Turn trained weights into the `model/` folder, and read them back as a module."""

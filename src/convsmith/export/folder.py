@@ -1,0 +1,120 @@
+"""Write `model/`, with its ONNX file checked against PyTorch."""
+
+import json
+import logging
+import shutil
+import statistics
+import tempfile
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+from convsmith import __version__, runtime
+from convsmith.core.architecture import Architecture
+from convsmith.core.layers import Shape
+from convsmith.core.work import Member, Pool, Problem
+from convsmith.modules.network import Network
+from convsmith.modules.predictor import Predictor
+
+OPSET = 18
+_TOLERANCE = 2e-3  # in probability
+
+
+def write_model(pool: Pool, members: list[Member], about: dict[str, Any], folder: Path) -> float:
+    """Returns the milliseconds that one image takes on one thread. `about` has the classes and the layout."""
+    problem = pool.problem
+    torch.set_num_threads(runtime.CORES)
+    parts = [{"architecture": m.trial.architecture, "views": m.trial.views, "scale": m.scale} for m in members]
+    predictor = Predictor(problem, [_trained(member, problem) for member in members], parts).eval()
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(runtime.__file__, folder / "model.py")
+    about = {
+        "format_version": runtime.FORMAT_VERSION,
+        "convsmith": __version__,
+        **about,
+        "input": "images: float32, N x height x width x channels, levels as decoded. Scaling is inside the graph.",
+        "scaling": {"mean": problem.mean, "std": problem.std},
+        "members": parts,
+    }
+    (folder / "model.json").write_text(json.dumps(about, indent=1, ensure_ascii=False), "utf-8")
+    _save_weights(predictor, folder / "weights.safetensors")
+    sample = np.load(pool.path, mmap_mode="r")[pool.rows[np.arange(3) % len(pool.rows)]].astype(np.float32)
+    with torch.no_grad():
+        expected = predictor(torch.from_numpy(sample)).numpy()
+    _write_onnx(predictor, sample[:2], folder / "model.onnx")
+    del predictor
+    model = runtime.Model(folder, threads=1)
+    if not (gap := np.abs(model.run(sample) - expected).max()) <= _TOLERANCE:
+        raise RuntimeError(f"the ONNX file's probabilities differ from PyTorch's by {gap:.2g}")
+    return _latency(model, sample[:1])
+
+
+def measure_latency(pool: Pool, members: list[Member], about: dict[str, Any]) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        return write_model(pool, members, about, Path(folder))
+
+
+def _trained(member: Member, problem: Problem) -> Network:
+    frozen = member.trial.family == "frozen"  # only its head was stored
+    network = Network(Architecture.parse(member.trial.architecture), problem, load_pretrained=frozen)
+    if member.weights_path:
+        network.load_state_dict(load_file(member.weights_path), strict=not frozen)
+    return network
+
+
+def _save_weights(predictor: Predictor, path: Path) -> None:
+    seen: set[int] = set()
+    tensors = {}
+    for name, tensor in predictor.state_dict().items():  # safetensors refuses a recurrent block's shared filters
+        tensors[name] = tensor.clone() if tensor.data_ptr() in seen else tensor.contiguous()
+        seen.add(tensor.data_ptr())
+    save_file(tensors, path)
+    shutil.copymode(path.with_name("model.json"), path)  # safetensors makes it private
+
+
+def _write_onnx(predictor: Predictor, example: np.ndarray, path: Path) -> None:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            predictor,
+            (torch.from_numpy(example),),
+            input_names=["images"],
+            output_names=["probabilities"],
+            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            opset_version=OPSET,
+            dynamo=True,
+            optimize=False,  # ONNX Runtime does the same when it loads the file, and much faster
+            verbose=False,
+        )
+    assert program is not None
+    graph = program.model.graph
+    for part in (program.model, graph, *graph, *graph.inputs, *graph.initializers.values()):
+        part.metadata_props.clear()  # it holds this machine's paths
+    program.save(path, external_data=False)
+
+
+def _latency(model: runtime.Model, image: np.ndarray) -> float:
+    times: list[float] = []
+    while len(times) < 200 and sum(times) < 0.2:
+        start = time.perf_counter()
+        model.run(image)
+        times.append(time.perf_counter() - start)
+    return 1000 * statistics.median(times)
+
+
+def read_module(folder: Path) -> Predictor:
+    about = json.loads((folder / "model.json").read_text("utf-8"))
+    layout = runtime.Layout(**about["preprocessing"])
+    shape = Shape(layout.channels, layout.height, layout.width)
+    problem = Problem(shape, len(about["classes"]), about["scaling"]["mean"], about["scaling"]["std"], layout.eight_bit)
+    networks = [
+        Network(Architecture.parse(part["architecture"]), problem, load_pretrained=False) for part in about["members"]
+    ]
+    predictor = Predictor(problem, networks, about["members"])
+    predictor.load_state_dict(load_file(folder / "weights.safetensors"))
+    return predictor.eval()

@@ -1,0 +1,179 @@
+"""Scores, their 95% intervals, and calibration.
+
+Every score is a function of weighted sums over the images, so a thousand resamples are one matrix product.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+RESAMPLES = 1000
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    odds = np.exp(logits - logits.max(-1, keepdims=True))
+    return np.asarray(odds / odds.sum(-1, keepdims=True))
+
+
+def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    return np.divide(part, whole, out=np.full(np.shape(part), np.nan), where=whole > 0)
+
+
+def _macro(values: np.ndarray) -> np.ndarray:
+    """The mean over the classes for which a value is defined."""
+    return _ratio(np.nansum(values, -1), (~np.isnan(values)).sum(-1))
+
+
+def _placements(probabilities: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """For each image and class, the share of the other side's images that it is ranked rightly against."""
+
+    def share_below(values: np.ndarray, others: np.ndarray) -> np.ndarray:
+        ordered = np.sort(others)
+        return (np.searchsorted(ordered, values) + np.searchsorted(ordered, values, "right")) / (2 * len(others))
+
+    out = np.zeros(truth.shape, np.float32)
+    for k, (scores, members) in enumerate(zip(probabilities.T, truth.T, strict=True)):
+        if 0 < members.sum() < len(members):
+            out[members, k] = share_below(scores[members], scores[~members])
+            out[~members, k] = 1 - share_below(scores[~members], scores[members])
+    return out
+
+
+def _tallies(probabilities: np.ndarray, labels: np.ndarray, with_auc: bool = True) -> np.ndarray:
+    """Each image's part in five sums for each class: images x 5 x classes."""
+    classes = np.arange(probabilities.shape[1])
+    truth, said = labels[:, None] == classes, probabilities.argmax(1)[:, None] == classes
+    placed = _placements(probabilities, truth) if with_auc else np.zeros(truth.shape, np.float32)
+    return np.stack([truth, said, truth & said, placed * truth, placed * ~truth], 1, dtype=np.float32)
+
+
+def _scores(sums: np.ndarray) -> dict[str, np.ndarray]:
+    actual, said, right, members_placed, others_placed = np.moveaxis(sums.astype(np.float64), -2, 0)
+    total = actual.sum(-1, keepdims=True)
+    recall = _ratio(right, actual)
+    return {
+        "accuracy": right.sum(-1) / total[..., 0],
+        "balanced_accuracy": _macro(recall),
+        "f1": _macro(np.where(actual > 0, _ratio(2 * right, actual + said), np.nan)),
+        "auc": _macro(_ratio(members_placed, actual) + _ratio(others_placed, total - actual)),
+        "precision": _ratio(right, said),
+        "recall": recall,
+    }
+
+
+def _point_scores(tallies: np.ndarray) -> dict[str, np.ndarray]:
+    scores = _scores(tallies.sum(0, dtype=np.float64))
+    # Each side's mean placement is the AUC. Their sum is kept above because it varies as the AUC does (DeLong).
+    return scores | {"auc": scores["auc"] / 2}
+
+
+def score(probabilities: np.ndarray, labels: np.ndarray, metric: str) -> float:
+    value = float(_point_scores(_tallies(probabilities, labels, metric == "auc"))[metric])
+    return 0.5 if np.isnan(value) else value  # AUC, when only one class is present
+
+
+def _weights(labels: np.ndarray, metric: str) -> np.ndarray:
+    weights = np.ones(len(labels)) if metric == "accuracy" else 1 / np.bincount(labels)[labels]
+    return np.asarray(weights / weights.sum())
+
+
+def brier_losses(probabilities: np.ndarray, labels: np.ndarray, metric: str) -> np.ndarray:
+    """Each image's share of the Brier loss, from 0 to 1 in all. Classes count alike unless the metric is accuracy."""
+    squared = (probabilities**2).sum(1) - 2 * probabilities[np.arange(len(labels)), labels] + 1
+    return np.asarray(_weights(labels, metric) * squared / 2)
+
+
+def sharpness(logits: np.ndarray, labels: np.ndarray, metric: str = "accuracy") -> float:
+    """The factor on the logits (one over the temperature) that minimises the log loss."""
+    weights, logits = _weights(labels, metric), logits.astype(np.float64)
+    # Platt's softened targets: with no mistake in the sample, the factor would grow without bound.
+    doubt = 1 / (len(labels) + 2)
+    target = (1 - doubt) * logits[np.arange(len(labels)), labels] + doubt * logits.mean(1)
+    low, high = np.log(1e-2), np.log(1e2)
+    for _ in range(16):  # the loss is convex, so bisect its slope
+        middle = (low + high) / 2
+        expected = (softmax(np.exp(middle) * logits) * logits).sum(1)
+        low, high = (low, middle) if weights @ (expected - target) > 0 else (middle, high)
+    return float(np.exp((low + high) / 2))
+
+
+def merit(logits: np.ndarray, labels: np.ndarray, metric: str) -> float:
+    """The metric averaged with the calibrated Brier score: steadier on few images, and seldom tied."""
+    probabilities = softmax(sharpness(logits, labels, metric) * logits.astype(np.float64))
+    return (score(probabilities, labels, metric) + 1 - float(brier_losses(probabilities, labels, metric).sum())) / 2
+
+
+def _interval(value: float, draws: np.ndarray, units: int, quantile: float) -> list[float] | None:
+    """Wilson's interval, for as many independent images as would give the resampled variance."""
+    if np.isnan(value):
+        return None
+    variance = np.nanvar(draws)
+    n = value * (1 - value) / variance if variance > 1e-12 and 1e-6 < value < 1 - 1e-6 else units
+    centre, spread = value + quantile**2 / (2 * n), quantile**2 * (value * (1 - value) / n + (quantile / n) ** 2 / 4)
+    low, high = (centre + np.array([-1, 1]) * np.sqrt(max(spread, 0))) / (1 + quantile**2 / n)
+    return [float(np.clip(low, 0, value)), float(np.clip(high, min(value, 1), 1))]
+
+
+def _number(value: Any) -> float | None:
+    return None if np.isnan(value) else float(value)
+
+
+def evaluate(
+    probabilities: np.ndarray,
+    labels: np.ndarray,
+    classes: Sequence[str],
+    clusters: np.ndarray | None = None,
+    groups: Sequence[str] | None = None,
+) -> dict[str, Any]:
+    """All scores with intervals. Images of one cluster are resampled together; groups are also scored whole."""
+    from scipy.special import stdtrit
+
+    tallies = _tallies(probabilities, labels)
+    members = np.arange(len(labels)) if clusters is None else np.unique(clusters, return_inverse=True)[1]
+    count = int(members.max()) + 1
+    sums = np.zeros((count, tallies[0].size), np.float32)
+    np.add.at(sums, members, tallies.reshape(len(labels), -1))
+    rng = np.random.default_rng(0)
+    picks = (np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(RESAMPLES))
+    blocks = (np.array([next(picks) for _ in range(50)], np.float32) @ sums for _ in range(RESAMPLES // 50))
+    draws = _scores(np.concatenate(list(blocks)).reshape(RESAMPLES, *tallies.shape[1:]))
+    point = _point_scores(tallies)
+    # Student's quantile, since a few patients say less about the variance than many.
+    quantile = 1.96 if count == len(labels) else float(stdtrit(max(count - 1, 1), 0.975))
+    with_class, with_answer = (sums.reshape(count, 5, -1)[:, :2] > 0).sum(0)
+    actual = np.bincount(labels, minlength=len(classes))
+    scarcest = int(with_class[actual > 0].min() * (actual > 0).sum())
+    overall = {"accuracy": count, "balanced_accuracy": scarcest, "auc": scarcest, "f1": scarcest}
+    intervals = {
+        name: _interval(float(point[name]), draws[name], min(n, count), quantile) for name, n in overall.items()
+    }
+
+    def about(k: int, name: str, units: np.ndarray) -> dict[str, Any]:
+        interval = _interval(point[name][k], draws[name][:, k], units[k], quantile)
+        return {name: _number(point[name][k]), f"{name}_interval": interval}
+
+    out: dict[str, Any] = {name: _number(point[name]) for name in overall}
+    out |= {"interval": intervals["accuracy"], "intervals": intervals, "images": len(labels)}
+    out["majority_baseline"] = float(actual.max() / len(labels))
+    out["per_class"] = {
+        name: {"images": int(actual[k])} | about(k, "precision", with_answer) | about(k, "recall", with_class)
+        for k, name in enumerate(classes)
+    }
+    if groups is not None and (whole := _whole_groups(probabilities, labels, np.asarray(groups))):
+        out["groups"] = evaluate(*whole, classes)
+        out["groups"]["count"] = out["groups"].pop("images")
+    return out
+
+
+def _whole_groups(
+    probabilities: np.ndarray, labels: np.ndarray, groups: np.ndarray
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """Mean probabilities and the label of each named group that has only one label."""
+    names, first, members = np.unique(groups, return_index=True, return_inverse=True)
+    usable = (names != "") & (np.bincount(members, labels != labels[first][members]) == 0)
+    if not usable.any():
+        return None
+    sums = np.zeros((len(names), probabilities.shape[1]))
+    np.add.at(sums, members, probabilities)
+    return (sums / np.bincount(members)[:, None])[usable], labels[first][usable]

@@ -1,0 +1,1 @@
+"""An architecture's `nn.Module`."""

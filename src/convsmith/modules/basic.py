@@ -1,0 +1,91 @@
+"""Modules that torch lacks: TensorFlow's SAME padding, whitening, and a resize that exports exactly."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from convsmith.core.layers import Shape
+
+
+def same_padding(shape: Shape, kernel: int, stride: int) -> list[tuple[int, int]]:
+    """Before and after, for height and width. The odd pixel goes after."""
+    totals = (max((-(-side // stride) - 1) * stride + kernel - side, 0) for side in shape[1:])
+    return [(total // 2, total - total // 2) for total in totals]
+
+
+class SameConv(nn.Conv2d):
+    def __init__(self, shape: Shape, filters: int, kernel: int, stride: int = 1, bias: bool = True) -> None:
+        (top, bottom), (left, right) = same_padding(shape, kernel, stride)
+        super().__init__(shape.channels, filters, kernel, stride, (top, left), bias=bias)
+        self._odd_pixels = (0, right - left, 0, bottom - top)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(F.pad(input, self._odd_pixels) if any(self._odd_pixels) else input)
+
+
+def same_pool(shape: Shape, kernel: int, stride: int) -> nn.Module:
+    (top, bottom), (left, right) = same_padding(shape, kernel, stride)
+    if (top, left) == (bottom, right):
+        return nn.MaxPool2d(kernel, stride, (top, left))
+    if kernel >= stride > 1 and min(shape[1:]) >= kernel:
+        # Here alone, rounding up adds exactly the odd pixel, and saves a padded copy.
+        return nn.MaxPool2d(kernel, stride, (top, left), ceil_mode=True)
+    return nn.Sequential(nn.ConstantPad2d((left, right, top, bottom), -torch.inf), nn.MaxPool2d(kernel, stride))
+
+
+class Whitening(SameConv):
+    """Projects each patch on the principal axes of the training patches, at unit variance (Page 2019, Jordan 2024)."""
+
+    def __init__(self, shape: Shape, filters: int, kernel: int, stride: int) -> None:
+        super().__init__(shape, filters, kernel, stride)
+        self.requires_grad_(False)
+
+    @torch.no_grad()
+    def fit(self, images: Tensor) -> None:
+        size = self.kernel_size[0]
+        images = F.pad(images.float(), (0, max(size - images.shape[3], 0), 0, max(size - images.shape[2], 0)))
+        patches = F.unfold(images, size, stride=size).transpose(0, 1).flatten(1)
+        variances, axes = torch.linalg.eigh((patches @ patches.T).double() / patches.shape[1])
+        kept = self.out_channels // 2
+        filters = (axes / (variances.clamp(min=0) + 5e-4).sqrt()).T[-kept:].reshape(kept, -1, size, size)
+        self.weight.copy_(torch.cat([filters, -filters]))
+        assert self.bias is not None
+        self.bias.zero_()
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input).relu_()
+
+
+class Resizing(nn.Module):
+    """Antialiased resizing as two matrix products, which ONNX Runtime computes just as PyTorch does."""
+
+    down: Tensor
+    across: Tensor
+
+    def __init__(self, shape: Shape, height: int, width: int) -> None:
+        super().__init__()
+        for name, before, after in (("down", shape.height, height), ("across", shape.width, width)):
+            mode = "bicubic" if after > before else "bilinear"
+            matrix = F.interpolate(torch.eye(before)[None, None], (after, before), mode=mode, antialias=True)
+            self.register_buffer(name, matrix[0, 0], persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.down @ (images @ self.across.T)
+
+
+class Apply(nn.Module):
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.function(x)
+
+
+class Linear(nn.Linear):
+    """A linear layer on the flattened map, whose output is a 1x1 map."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.permute(0, 2, 3, 1).flatten(1))[..., None, None]

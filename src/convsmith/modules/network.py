@@ -1,0 +1,90 @@
+"""Build the module for an architecture."""
+
+import torch
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from convsmith.core import layers as L
+from convsmith.core.architecture import Architecture
+from convsmith.core.work import Problem
+from convsmith.modules import blocks
+from convsmith.modules.backbone import Backbone
+from convsmith.modules.basic import Apply, Linear, Resizing, SameConv, Whitening, same_pool
+
+
+class Network(nn.Module):
+    """Standardised NCHW images in, logits out. The trainer resizes beforehand, so it calls `classify`."""
+
+    def __init__(self, architecture: Architecture, problem: Problem, load_pretrained: bool = True) -> None:
+        super().__init__()
+        self._problem, self._load_pretrained = problem, load_pretrained
+        leading = int(isinstance(architecture.layers[0], L.Resize))
+        self.resize = self._chain(architecture.layers[:leading], problem.shape)
+        self.shape = L.chain_cost(architecture.layers[:leading], problem.shape).shape
+        self.layers = self._chain(architecture.layers[leading:], self.shape)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.classify(self.resize(images))
+
+    def classify(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.layers(images).flatten(1)
+        return logits
+
+    def _chain(self, chain: L.Chain, shape: L.Shape) -> nn.Sequential:
+        modules = nn.Sequential()
+        for layer in chain:
+            modules.append(self._module(layer, shape))
+            shape = layer.cost(shape).shape
+        return modules
+
+    def _module(self, layer: L.Layer, shape: L.Shape) -> nn.Module:
+        out = layer.cost(shape).shape
+        match layer:
+            case L.Unit(filters, kernel, stride, pool):
+                pooling = [same_pool(shape.strided(stride), pool, pool)] if pool > 1 else []
+                conv = SameConv(shape, filters, kernel, stride, bias=False)
+                return nn.Sequential(conv, *pooling, nn.BatchNorm2d(filters, momentum=0.3), nn.ReLU(inplace=True))
+            case L.Conv(filters, kernel, stride):
+                return nn.Sequential(SameConv(shape, filters, kernel, stride), nn.ReLU(inplace=True))
+            case L.Whiten(kernel, stride):
+                return Whitening(shape, out.channels, kernel, stride)
+            case L.Pool(kernel, stride):
+                return same_pool(shape, kernel, stride)
+            case L.Resize(height, width):
+                return Resizing(shape, height, width)
+            case L.GlobalMax():
+                return nn.MaxPool2d(tuple(shape[1:]))
+            case L.GlobalAvg():
+                return nn.AdaptiveAvgPool2d(1)
+            case L.Dropout(rate):
+                return nn.Dropout(rate)
+            case L.Dense(units):
+                return nn.Sequential(Linear(shape.size, units), nn.ReLU())
+            case L.Softmax(units):
+                return Linear(shape.size, units)
+            case L.Pretrained():
+                return Backbone(layer, shape, self._problem, self._load_pretrained)
+            case L.Cell():
+                return blocks.Cell([self._cell_operation(name, shape) for name in layer.operations])
+            case L.Residual((body,)):
+                return blocks.Residual(self._chain(body, shape), shape.channels, out.channels)
+            case L.Parallel(branches):
+                return blocks.Parallel([self._chain(branch, shape) for branch in branches])
+            case L.Densely(branches):
+                inputs = [L.Densely(branches[:count]).cost(shape).shape for count in range(len(branches))]
+                return blocks.Densely(map(self._chain, branches, inputs))
+            case L.Recurrent((body,), times):
+                return blocks.Recurrent([self._chain(body, shape) for _ in range(times)])
+        raise ValueError(f"{layer} can't stand inside a network")
+
+    def _cell_operation(self, name: str, shape: L.Shape) -> nn.Module:
+        if name.startswith("conv"):
+            return self._module(L.Unit(shape.channels, int(name[-1])), shape)
+        if name == "pool":
+            return nn.AvgPool2d(3, 1, 1, count_include_pad=False)
+        return nn.Identity() if name == "skip" else Apply(lambda x: x * 0)
+
+
+def to_bytes(tensors: dict[str, Tensor]) -> bytes:
+    # Copied, since safetensors refuses channels-last tensors, and ones that share memory.
+    return save({k: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for k, t in tensors.items()})

@@ -1,0 +1,48 @@
+"""Everything that one prediction runs, as one module."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from convsmith.core.work import Problem
+from convsmith.modules.network import Network
+
+
+class Standardise(nn.Module):
+    """NHWC levels in, NCHW out, with each channel scaled as the training images were."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(problem.mean))
+        self.register_buffer("std", torch.tensor(problem.std))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return ((images - self.mean) / self.std).permute(0, 3, 1, 2)
+
+
+def averaged(network: Network, images: Tensor, views: Sequence[Sequence[int]]) -> Tensor:
+    """The mean logits over views of resized images. A view lists the axes that it reverses."""
+    if len(views) == 1:
+        return network.classify(images)
+    logits = network.classify(torch.cat([images.flip(list(axes)) if axes else images for axes in views]))
+    return logits.unflatten(0, (len(views), -1)).mean(0)
+
+
+class Predictor(nn.Module):
+    """Takes float32 NHWC images at the model's size, with their levels as decoded. Returns probabilities."""
+
+    def __init__(self, problem: Problem, networks: Sequence[Network], members: Sequence[Mapping[str, Any]]) -> None:
+        super().__init__()
+        self.standardise = Standardise(problem)
+        self.networks = nn.ModuleList(networks)
+        self._members = list(zip(networks, members, strict=True))
+
+    def forward(self, images: Tensor) -> Tensor:
+        x = self.standardise(images)
+        logits = [about["scale"] * averaged(net, net.resize(x), about["views"]) for net, about in self._members]
+        return sum(logits[1:], logits[0]).softmax(1)

@@ -1,0 +1,1 @@
+"""A stored run in; a summary, a page and figures out."""

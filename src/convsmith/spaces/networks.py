@@ -1,0 +1,47 @@
+"""What the spaces of networks have in common."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from convsmith.core.architecture import Architecture
+from convsmith.core.config import Layers
+from convsmith.core.layers import Chain, Layer, Resize, Shape, Softmax
+from convsmith.core.work import Problem
+from convsmith.spaces.base import Choose, Space
+
+
+class Candidate(NamedTuple):
+    architecture: Architecture
+    recipe: tuple[tuple[str, Any], ...] = ()  # training values that the space decided
+
+
+class NetworkSpace(Space[Candidate]):
+    def __init__(self, problem: Problem, settings: Layers | None = None) -> None:
+        self.problem, self.settings = problem, settings or Layers()
+
+    def ending(self, layers: Sequence[Layer], **recipe: Any) -> Candidate:
+        return Candidate(Architecture((*layers, Softmax(self.problem.classes))), tuple(recipe.items()))
+
+
+class FixedSpace(NetworkSpace):
+    """One given network."""
+
+    def __init__(self, problem: Problem, architecture: Architecture) -> None:
+        super().__init__(problem)
+        self._architecture = architecture
+
+    def design(self, choose: Choose) -> Candidate:
+        return Candidate(self._architecture)
+
+
+def side_of(shape: Shape) -> int:
+    """The side of a square with the same area."""
+    return round(math.sqrt(shape.area))
+
+
+def resize_to(shape: Shape, side: int, multiple: int = 1, smallest: int = 1) -> Chain:
+    """The layer, if one is needed, that brings images to a side while keeping their proportions."""
+    scale = side / side_of(shape)
+    height, width = (max(smallest, multiple * round(length * scale / multiple)) for length in shape[1:])
+    return () if (height, width) == shape[1:] else (Resize(height, width),)

@@ -1,0 +1,62 @@
+"""Pretrained networks as a space, and the race between them and networks made from scratch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from convsmith.core.backbones import BACKBONES
+from convsmith.core.layers import Chain, Pretrained, Shape
+from convsmith.core.work import Problem
+from convsmith.spaces.base import Choose
+from convsmith.spaces.networks import Candidate, NetworkSpace, resize_to, side_of
+from convsmith.spaces.staged import ModernSpace
+
+
+def backbone_layers(shape: Shape, name: str, depth: int, side: int) -> Chain:
+    backbone = BACKBONES[name]
+    return (*resize_to(shape, side, backbone.patch or 1, backbone.smallest_side), Pretrained(name, depth))
+
+
+class PretrainedSpace(NetworkSpace):
+    """Backbone, cut depth, resolution, and how much of it is trained."""
+
+    def __init__(self, problem: Problem, backbones: Sequence[str]) -> None:
+        super().__init__(problem)
+        self._backbones = backbones
+
+    def design(self, choose: Choose) -> Candidate:
+        name = choose("backbone", self._backbones)
+        backbone = BACKBONES[name]
+        depth = choose(f"{name}.depth", sorted(backbone.cuts, reverse=True))
+        side = choose(f"{name}.resolution", backbone.sides)
+        unfreeze = choose("unfreeze", (0.0, 0.5, 1.0))
+        return self.ending(backbone_layers(self.problem.shape, name, depth, side), unfreeze=unfreeze)
+
+    def starts(self) -> Sequence[Mapping[str, Any]]:
+        """Frozen transformer features, and a fine-tuned CNN: each wins on some kinds of image."""
+        small = side_of(self.problem.shape) <= 64
+        wanted = [
+            ("dinov2_small", 84 if small else 112, 0.0),
+            ("convnext_atto", 64 if small else 96, 1.0),
+            ("resnet18", 64 if small else 96, 1.0),
+            ("mobilenetv3", 96 if small else 128, 0.0),
+        ]
+        return [
+            {"backbone": name, f"{name}.resolution": side, "unfreeze": unfreeze}
+            for name, side, unfreeze in wanted
+            if name in self._backbones
+        ]
+
+
+class RaceSpace(NetworkSpace):
+    """The first decision is between the modern space and the pretrained one."""
+
+    def __init__(self, problem: Problem, backbones: Sequence[str]) -> None:
+        super().__init__(problem)
+        self._spaces = {"scratch": ModernSpace(problem), "pretrained": PretrainedSpace(problem, backbones)}
+
+    def design(self, choose: Choose) -> Candidate:
+        return self._spaces[choose("origin", tuple(self._spaces))].design(choose)
+
+    def starts(self) -> Sequence[Mapping[str, Any]]:
+        scratch, pretrained = ([{"origin": key, **start} for start in s.starts()] for key, s in self._spaces.items())
+        return scratch[:1] + pretrained[:2] + scratch[1:] + pretrained[2:]

@@ -1,0 +1,97 @@
+"""Ask and tell. A strategy is a function of its seed and of the events so far, in their order."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from convsmith.core.config import Config
+from convsmith.spaces.base import Point, Space
+
+_RANDOM_DRAWS = 300
+_LONGEST_SCAN = 20_000
+
+
+@dataclass(frozen=True)
+class Proposal:
+    point: Point[Any]
+    epsilon: float | None = None
+    repeats: tuple[int, ...] = ()  # earlier proposals, by their place, that were drawn again on the way
+
+
+class Strategy(ABC):
+    draws: int | None = 100  # of its own, before it falls back on random ones
+    uses_starts = True
+
+    def __init__(self, space: Space[Any], config: Config | None = None) -> None:
+        self.space, self.config = space, config or Config()
+        self.proposed: list[Point[Any]] = []
+        self.results: list[tuple[Point[Any], float]] = []  # in the order told; a failure is -inf
+        self._places: dict[Hashable, int] = {}
+        self._told: set[Hashable] = set()
+        self._starts = [space.complete(answers) for answers in space.starts()] if self.uses_starts else []
+
+    @abstractmethod
+    def candidates(self, rng: Random, progress: float) -> Iterator[Point[Any]]:
+        """Points in order of preference. The first that is new and allowed is proposed.
+
+        Anything that this changes in the strategy must follow from `results` alone, or a resumed run would differ.
+        """
+
+    def epsilon(self, progress: float) -> float | None:
+        return None
+
+    def ask(self, progress: float) -> Proposal | None:
+        """The next point to try, or None when none is left. `progress` runs from 0 to 1."""
+        rng = Random(f"{self.config.seed}/{len(self.proposed)}")
+        repeats: list[int] = []
+
+        def own() -> Iterator[Point[Any]]:
+            for point in islice(self.candidates(rng, progress), self.draws):
+                if point.candidate in self._told:
+                    repeats.append(self._places[point.candidate])
+                yield point
+
+        by_chance = islice(self.random_points(rng), _RANDOM_DRAWS)
+        in_order = islice(self.space.enumerate(), len(self.proposed) + _LONGEST_SCAN)
+        for point in chain(self._starts, own(), by_chance, in_order):
+            if self.is_new(point) and self.space.allows(point.candidate):
+                proposal = Proposal(point, self.epsilon(progress), tuple(repeats))
+                self.register(proposal)
+                return proposal
+        return None
+
+    def register(self, proposal: Proposal) -> None:
+        """Note a proposal. A resumed run calls this in place of `ask`."""
+        self._places[proposal.point.candidate] = len(self.proposed)
+        self.proposed.append(proposal.point)
+
+    def tell(self, point: Point[Any], score: float | None) -> None:
+        """Higher is better. None, or a score that isn't finite, is a failure."""
+        self._told.add(point.candidate)
+        self.results.append((point, score if score is not None and math.isfinite(score) else -math.inf))
+
+    def is_new(self, point: Point[Any]) -> bool:
+        return point.candidate not in self._places
+
+    @property
+    def pending(self) -> list[Point[Any]]:
+        return [point for point in self.proposed if point.candidate not in self._told]
+
+    def random_points(self, rng: Random) -> Iterator[Point[Any]]:
+        while True:
+            yield self.space.complete({}, rng)
+
+    def ranks(self, count: int | None = None) -> np.ndarray:
+        """The first `count` results' ranks among themselves, between 0 and 1. Ties share a rank."""
+        scores = np.array([score for _, score in self.results[:count]])
+        ordered = np.sort(scores)
+        return np.asarray((ordered.searchsorted(scores) + ordered.searchsorted(scores, "right")) / (2 * len(scores)))
+
+    def best(self, count: int) -> list[Point[Any]]:
+        return [point for point, _ in sorted(self.results, key=lambda result: -result[1])[:count]]

@@ -1,0 +1,105 @@
+"""A frozen backbone: compute its features once, then fit only the head."""
+
+import time
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from convsmith import metrics
+from convsmith.core.architecture import Architecture
+from convsmith.core.recipe import Recipe
+from convsmith.core.work import Assignment, Pool
+from convsmith.modules.network import Network
+from convsmith.training.hardware import device, has_bfloat16
+from convsmith.training.images import images_of
+
+_PENALTIES = (1.0, 0.1, 0.01)  # on the squared weights of standardised features, against the mean loss
+_MOST_FEATURE_VALUES = 2**26
+_FITTING_COST = 3 * 60 * 2  # multiply-adds for each feature and class of each image
+
+
+def fit_probe(pool: Pool, job: Assignment, deadline: float | None) -> tuple[dict[str, Tensor], np.ndarray, int]:
+    """The head's weights, the logits of the first validation images, and how many images it learned from."""
+    recipe, fidelity = Recipe(**job.trial.recipe), job.trial.fidelity
+    network = Network(Architecture.parse(job.trial.architecture), pool.problem)
+    order = _reading_order(pool, fidelity.val_images)
+    order = order[: max(_fewest_images(pool), round(fidelity.epochs * len(order)))]
+    features = _features(network, pool, order, recipe, deadline)
+    order = order[: len(features)]
+    labels = torch.from_numpy(pool.labels[order]).to(device())
+    held_out = torch.from_numpy(pool.folds[order] == 0).to(device())
+    spread, centre = torch.std_mean(features[~held_out], 0, correction=0)
+    spread += 0.1 * spread.mean() + 1e-8  # a feature that hardly varies is mostly rounding
+    features = (features - centre) / spread
+
+    def fitted(rows: Tensor, penalty: float, start: Tensor | None) -> Tensor:
+        counts = labels[rows].bincount(minlength=pool.problem.classes).clamp(min=1).float()
+        # The images were read with rare classes first, so weight them back to what the recipe asks for.
+        wanted = torch.from_numpy(np.bincount(pool.labels, minlength=len(counts))).to(device()) ** (1 - recipe.balance)
+        return _logistic(features[rows], labels[rows], wanted.float() / counts, penalty, start)
+
+    tried = []
+    head = None
+    for penalty in _PENALTIES:
+        head = fitted(~held_out, penalty, head)
+        logits = F.linear(features[held_out], head[:, :-1], head[:, -1]).cpu().numpy()
+        tried.append((metrics.merit(logits, labels[held_out].cpu().numpy(), job.metric), penalty, head, logits))
+    _, penalty, head, logits = max(tried, key=lambda attempt: attempt[0])
+    if fidelity.refit:
+        head = fitted(torch.ones_like(held_out), penalty, head)
+    weight = head[:, :-1] / spread
+    last = f"layers.{len(network.layers) - 1}"
+    return {f"{last}.weight": weight, f"{last}.bias": head[:, -1] - weight @ centre}, logits, len(order)
+
+
+def _fewest_images(pool: Pool) -> int:
+    return max(32, 3 * pool.problem.classes)
+
+
+def _reading_order(pool: Pool, most_val: int | None) -> np.ndarray:
+    """Time may run out anywhere, so one in four is a validation image, and rare classes come early."""
+    val, train = np.flatnonzero(pool.folds == 0)[:most_val], np.flatnonzero(pool.folds > 0)
+    counts = np.bincount(pool.labels[train])[pool.labels[train]]
+    train = train[(np.arange(len(train)) * np.sqrt(counts)).argsort(kind="stable")]
+    turns = np.concatenate([3 * np.arange(len(val)), np.arange(len(train))])
+    return np.asarray(np.concatenate([val, train])[turns.argsort(kind="stable")])
+
+
+@torch.no_grad()
+def _features(network: Network, pool: Pool, order: np.ndarray, recipe: Recipe, deadline: float | None) -> Tensor:
+    precision = torch.bfloat16 if recipe.precision == "auto" and has_bfloat16() else torch.float32
+    body: nn.Module = network.layers[:-1].to(device(), precision, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+    images = images_of(pool, network.shape)
+    batch = 256 if device().type == "cuda" else max(4, 2**18 * torch.get_num_threads() // network.shape.area)
+    parts: list[Tensor] = []
+    least, done = _fewest_images(pool), 0
+    for places in torch.from_numpy(order).to(device()).split(batch):
+        before = time.monotonic()
+        parts.append(body(images[places].to(precision)).flatten(1).float())
+        done += len(places)
+        values = done * parts[0].shape[1]
+        still_needed = time.monotonic() - before + values * max(pool.problem.classes, 16) * _FITTING_COST / 4e10
+        if values > _MOST_FEATURE_VALUES or (deadline and done >= least and time.monotonic() + still_needed > deadline):
+            break
+    return torch.cat(parts)
+
+
+def _logistic(features: Tensor, labels: Tensor, class_weights: Tensor, penalty: float, start: Tensor | None) -> Tensor:
+    """Multinomial logistic regression. The last column of the result is the bias."""
+    shape = (len(class_weights), features.shape[1] + 1)
+    head = (features.new_zeros(shape) if start is None else start.clone()).requires_grad_()
+    solver = torch.optim.LBFGS(
+        [head], max_iter=30, history_size=10, tolerance_change=1e-6, line_search_fn="strong_wolfe"
+    )
+
+    def loss() -> Tensor:
+        head.grad = None
+        logits = F.linear(features, head[:, :-1], head[:, -1])
+        total = F.cross_entropy(logits, labels, class_weights) + penalty / 2 * head[:, :-1].square().sum()
+        total.backward()  # type: ignore[no-untyped-call]
+        return total.detach()
+
+    solver.step(loss)  # type: ignore[no-untyped-call]
+    return head.detach()

@@ -1,0 +1,231 @@
+"""The one training loop: search and finish, CPU and GPU, the papers' recipes and the default."""
+
+import json
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load
+from torch import Tensor, nn
+
+from convsmith import metrics
+from convsmith.core.architecture import Architecture
+from convsmith.core.recipe import Recipe
+from convsmith.core.work import Assignment, Pool
+from convsmith.modules.backbone import Backbone
+from convsmith.modules.basic import Whitening
+from convsmith.modules.network import Network, to_bytes
+from convsmith.training.augment import augment
+from convsmith.training.graphs import Graphed
+from convsmith.training.hardware import autocast, device
+from convsmith.training.images import images_of
+from convsmith.training.optimisers import Optimiser
+from convsmith.training.sampling import batches
+from convsmith.training.scoring import logits_of
+
+REFIT_FROM = 0.8  # the progress at which validation images join the training ones
+_CURVE_POINTS = 20
+_SCORING_COST = 0.35  # of an image, against training on it
+_RESTART_RATE = 0.4
+
+
+class DivergedError(ArithmeticError):
+    pass
+
+
+@dataclass
+class Progress:
+    """All of a training's state that isn't a tensor."""
+
+    step: int = 0
+    share: float = 0.0  # of the schedule
+    seconds: float = 0.0
+    restarts: int = 0
+    curve: list[tuple[float, float]] = field(default_factory=list)
+    best_score: float = -1.0
+    best_epoch: int = 0
+    cut_short: bool = False
+
+
+class Trainer:
+    def __init__(self, pool: Pool, job: Assignment, train: np.ndarray, val: np.ndarray) -> None:
+        self.pool, self.job, self.train, self.val = pool, job, train, val
+        self.recipe, self.fidelity = Recipe(**job.trial.recipe), job.trial.fidelity
+        self.batch = max(2, min(self.recipe.batch, len(train)))
+        self.steps = max(self.fidelity.least_steps, math.ceil(self.fidelity.epochs * len(train) / self.batch))
+        self.progress = Progress()
+        self.val_logits: np.ndarray | None = None  # from before the validation images were trained on
+        self._best_weights: dict[str, Tensor] = {}
+        self._labels = torch.from_numpy(pool.labels).to(device())
+        self._loss_sum = torch.zeros((), device=device())
+        self._begin()
+        if job.checkpoint:
+            self._restore(load(job.checkpoint))
+
+    def _begin(self) -> None:
+        torch.manual_seed(self.job.seed + self.progress.restarts)
+        network = Network(Architecture.parse(self.job.trial.architecture), self.pool.problem)
+        self.network: Network = network.to(device(), memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.images = images_of(self.pool, network.shape)
+        for module in network.modules():
+            if isinstance(module, Backbone):
+                module.unfreeze(self.recipe.unfreeze)
+            elif isinstance(module, Whitening):
+                sample = self.train[: max(8, 2**17 // network.shape.area)]
+                module.fit(self.images[torch.from_numpy(sample).to(device())])
+            elif self.recipe.init == "xavier" and isinstance(module, nn.Conv2d | nn.Linear):
+                xavier(module)
+        self._optimiser = Optimiser(network, self.recipe)
+
+    def _step(self, batch: Tensor) -> None:
+        places, phases = batch
+        images = augment(self.images[places], phases, self.recipe)
+        with autocast(self.recipe.precision):
+            logits = self.network.classify(images).float()
+        loss = F.cross_entropy(logits, self._labels[places], label_smoothing=self.recipe.label_smoothing)
+        loss.backward()  # type: ignore[no-untyped-call]
+        self._optimiser.step()
+        self._loss_sum += loss.detach()
+
+    def _batches(self) -> Iterator[Tensor]:
+        places = self.train
+        if self.val_logits is not None:  # twice, since they have less time left to be learned
+            held_out = np.flatnonzero(self.pool.folds == 0)
+            places = np.concatenate([self.train, held_out, held_out])
+        return batches(places, self.pool.labels, self.batch, self.recipe.balance, self.job.seed, self.progress.step)
+
+    def run(self, seconds: float | None, pause_after: float) -> bool:
+        """Train until the steps or the seconds are used up. False if it paused first."""
+        now, began, first = self.progress, time.monotonic(), self.progress.step
+        share_before, seconds_before = now.share, now.seconds
+        step: Callable[[Tensor], None] = Graphed(self._step) if self.images.on_card else self._step
+        stream, noted_at = self._batches(), first
+        self._loss_sum.zero_()
+        while now.share < 1:
+            self._optimiser.scale_rate(self._rate_factor())
+            step(next(stream))
+            now.step += 1
+            if now.step % 16 == 0 and self.images.on_card:  # or the clock would run ahead of the card
+                torch.cuda.synchronize()
+            spent = time.monotonic() - began
+            now.seconds = seconds_before + spent
+            by_clock = 0.0
+            if seconds is not None:
+                scoring = spent / (now.step - first) * self._scoring_steps() * (now.step - first > 3)
+                by_clock = share_before + (1 - share_before) * spent / max(seconds - scoring, seconds / 2, 1e-3)
+            by_steps = now.step / self.steps
+            now.share = max(now.share, by_steps, min(by_clock, now.step / self.fidelity.least_steps))
+            epoch = now.step * self.batch // len(self.train)
+            epoch_ended = epoch > (now.step - 1) * self.batch // len(self.train)
+            if now.share * _CURVE_POINTS >= len(now.curve) + 1 or (epoch_ended and self.fidelity.patience):
+                self._note_loss(now.step - noted_at)
+                noted_at = now.step
+                if self._hopeless():
+                    now.cut_short = True
+                    break
+            if (
+                epoch_ended
+                and epoch == 1
+                and now.restarts < self.recipe.restarts
+                and now.share < 0.5
+                and self._at_chance()
+            ):
+                self.progress = Progress(restarts=now.restarts + 1, seconds=now.seconds)
+                self._begin()
+                return self.run(seconds and seconds - spent, pause_after - spent)
+            if epoch_ended and self.fidelity.patience and self._out_of_patience(epoch):
+                break
+            if self.fidelity.refit and self.val_logits is None and now.share >= REFIT_FROM:
+                self.val_logits = self.score_validation()
+                stream = self._batches()
+            if spent > pause_after and now.share < 0.95:
+                return False
+        # A falling rate ends properly whenever time does. A constant one was promised its epochs.
+        now.cut_short |= self.recipe.schedule == "constant" and now.step < self.steps and not self.fidelity.patience
+        if self._best_weights and self.val_logits is None and self._validation_score() < now.best_score:
+            self.network.load_state_dict(self._best_weights)
+        return True
+
+    def _rate_factor(self) -> float:
+        recipe, share = self.recipe, self.progress.share
+        factor = _RESTART_RATE**self.progress.restarts
+        if share < recipe.warmup:
+            return factor * max(share / recipe.warmup, 0.05)
+        return factor * ((1 - share) / (1 - recipe.warmup) if recipe.schedule == "linear" else 1.0)
+
+    def _scoring_steps(self) -> float:
+        """The scoring that is still to come, in training steps."""
+        return (self.val_logits is None) * _SCORING_COST * len(self.val) * len(self.job.trial.views) / self.batch
+
+    def _note_loss(self, steps: int) -> None:
+        loss = self._loss_sum.item() / steps
+        self._loss_sum.zero_()
+        if not math.isfinite(loss):
+            raise DivergedError(f"the loss is {loss} after {self.progress.step} steps")
+        self.progress.curve.append((round(self.progress.step * self.batch / len(self.train), 3), round(loss, 4)))
+
+    def _hopeless(self) -> bool:
+        """Halfway, is the loss still that of a network that ignores the images?"""
+        now = self.progress
+        if not (self.fidelity.stop_hopeless and 0.5 <= now.share < 0.7 and now.step >= 30):
+            return False
+        odds = np.bincount(self.pool.labels[self.train], minlength=self.pool.problem.classes) + 1e-9
+        odds **= 1 - self.recipe.balance
+        smoothing = self.recipe.label_smoothing
+        targets = (1 - smoothing) * odds / odds.sum() + smoothing / len(odds)
+        return bool(min(loss for _, loss in now.curve[-3:]) > -0.998 * targets @ np.log(targets))
+
+    def score_validation(self) -> np.ndarray:
+        logits = logits_of(self.network, self.images, self.val, self.recipe.precision, self.job.trial.views)
+        if not np.isfinite(logits).all():
+            raise DivergedError("its outputs aren't finite")
+        return logits
+
+    def _validation_score(self, metric: str | None = None) -> float:
+        probabilities = metrics.softmax(self.score_validation())
+        return metrics.score(probabilities, self.pool.labels[self.val], metric or self.job.metric)
+
+    def _at_chance(self) -> bool:
+        labels = self.pool.labels[self.val]
+        chance = 1 / len(np.unique(labels))
+        return self._validation_score("balanced_accuracy") < chance + math.sqrt(chance * (1 - chance) / len(labels))
+
+    def _out_of_patience(self, epoch: int) -> bool:
+        now = self.progress
+        if self.val_logits is not None:
+            return False
+        if (score := self._validation_score()) > now.best_score:
+            now.best_score, now.best_epoch = score, epoch
+            self._best_weights = {name: tensor.clone() for name, tensor in self.network.state_dict().items()}
+        return epoch - now.best_epoch >= self.fidelity.patience
+
+    def checkpoint(self) -> bytes:
+        parts = {"network": self.network.state_dict(), "optimiser": self._optimiser.state(), "best": self._best_weights}
+        tensors = {f"{part}:{name}": tensor for part, named in parts.items() for name, tensor in named.items()}
+        tensors["progress:"] = torch.tensor(list(json.dumps(asdict(self.progress)).encode()), dtype=torch.uint8)
+        tensors["random:"] = torch.get_rng_state()
+        if self.val_logits is not None:
+            tensors["logits:"] = torch.from_numpy(self.val_logits)
+        return to_bytes(tensors)
+
+    def _restore(self, tensors: dict[str, Tensor]) -> None:
+        def part(prefix: str) -> dict[str, Tensor]:
+            return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
+
+        self.network.load_state_dict(part("network:"))
+        self._optimiser.restore(part("optimiser:"))
+        self._best_weights = part("best:")
+        self.progress = Progress(**json.loads(bytes(tensors["progress:"].tolist())))
+        self.val_logits = tensors["logits:"].numpy() if "logits:" in tensors else None
+        torch.manual_seed(self.job.seed + self.progress.step)  # for a card, whose state isn't kept
+        torch.set_rng_state(tensors["random:"])
+
+
+def xavier(module: nn.Conv2d | nn.Linear) -> None:
+    nn.init.xavier_uniform_(module.weight)
+    if module.bias is not None:
+        nn.init.zeros_(module.bias)

@@ -1,0 +1,1 @@
+"""Run tasks in long-lived processes, here or on a Ray cluster."""
