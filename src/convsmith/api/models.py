@@ -86,7 +86,10 @@ class Model:
             raise InputError(str(error)) from None
 
     def evaluate(self, data: Any, **options: Any) -> dict[str, Any]:
-        """Metrics on labelled data, or on its test split if it has one. Takes `group_pattern`, `merge` and `originals`."""
+        """Metrics on labelled data, or on its test split if it has one.
+
+        The options are `group_pattern`, `merge` and `originals`.
+        """
         from convsmith.api.evaluating import evaluate
 
         return evaluate(self._runtime, data, options, self._learned_digests())

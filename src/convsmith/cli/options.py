@@ -60,7 +60,8 @@ SEARCH = {
         "Model",
         str,
         "NAME",
-        "auto (the default), modern, pretrained, residual, dense, parallel, recurrent, cell, qpaper, metaqnn or bayespaper.",
+        "auto (the default), modern, pretrained, residual, dense, parallel, recurrent, cell, "
+        "qpaper, metaqnn or bayespaper.",
     ),
     "max_params": _option("Model", int, "N", "A hard limit on the model's parameters."),
     "max_latency": _option(

@@ -78,6 +78,7 @@ class Plan(Settings):
     promote: bool = True  # give the best few of the find stage longer training
     stop_hopeless: bool = True
     smooth_score: bool = True  # rank by the metric and the Brier score together
+    parsimony: NonNegativeFloat = 0.0  # score that a candidate must gain to be worth twice the multiply-adds
     adapt: bool = True  # fit augmentation and class weights to the data
     grow: bool = True  # size the finished network to the time left
     ensemble: PositiveInt = 8
@@ -86,15 +87,16 @@ class Plan(Settings):
 
 
 class QLearning(Settings):
-    alpha: Share = 0.02
+    alpha: Share = 0.5
     gamma: Share = 1.0
     replays: PositiveInt = 100
     initial_q: float = 0.5
     state: Literal["decision", "layer"] = "decision"
     reward: Literal["rank", "score"] = "rank"
-    target: Literal["return", "bellman"] = "return"
+    update: Literal["shared", "bellman"] = "shared"
+    jitter: NonNegativeFloat = 0.05  # noise on the values when acting, so that a close second gets its turn
     schedule: Literal["fast", "table", "linear", "exponential"] = "fast"
-    final_epsilon: Annotated[float, Field(gt=0, le=1)] = 0.15
+    final_epsilon: Annotated[float, Field(gt=0, le=1)] = 0.05
     table: Annotated[tuple[tuple[Share, PositiveInt], ...], Field(min_length=1)] = (
         (1.0, 1500),
         *((epsilon, 100) for epsilon in (0.9, 0.8, 0.7)),
@@ -125,7 +127,7 @@ class Planted(Settings):
 
     teacher: str = "Conv(4,3,1) Conv(4,3,1) Pool(3,2) Softmax(4)"
     side: PositiveInt = 8
-    samples: Annotated[int, Field(ge=10)] = 128_000
+    samples: Annotated[int, Field(ge=10)] = 64_000
     noise: NonNegativeFloat = 0.0  # the variance added to the teacher's outputs
     centred: bool = True  # give each class's output mean 0, and all together variance 1
 

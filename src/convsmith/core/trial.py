@@ -1,5 +1,6 @@
 """One training of one candidate, as the store keeps it."""
 
+import math
 import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -63,7 +64,7 @@ class Trial:
 
     @property
     def merit(self) -> float:
-        return -1.0 if self.result.merit is None else self.result.merit
+        return -math.inf if self.result.merit is None else self.result.merit
 
     @property
     def scored(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -52,7 +53,8 @@ class Assignment:
     seed: int
     metric: str
     smooth_score: bool = True
-    record: float = -1.0  # a trial that beats this merit sends its weights back
+    handicap: float = 0.0  # taken off its merit
+    record: float = -math.inf  # a trial that beats this merit sends its weights back
     check_symmetries: bool = False
     pause_after: float = 30.0  # seconds, after which it sends a checkpoint back instead
     checkpoint: bytes | None = None

@@ -31,7 +31,7 @@ def contenders(ledger: Ledger) -> list[Trial]:
         best.setdefault(trial.family, trial)
     if not best:
         raise every_trial_failed(ledger)
-    least_error = 1 - max(trial.merit for trial in best.values())
+    least_error = max(0.0, 1 - max(trial.merit for trial in best.values()))
     return [trial for trial in best.values() if 1 - trial.merit <= _CONTENDING * least_error + 0.01]
 
 
@@ -138,6 +138,8 @@ class Explorer:
             return as_proposed(self.setting.trial("find", proposal.point.candidate, fidelity), proposal)
 
         self.dispatcher.run("find", next_trial, self._cut_off(self._find_end, fidelity), proposer.tell)
+        if greedy := proposer.strategy.greedy():
+            self.ledger.store.set(greedy=str(greedy.candidate.architecture))
         if not self.ledger.of("find"):
             raise InputError("no network of this space is within --max-params and --max-latency")
 

@@ -1,6 +1,7 @@
 """The trials of a run, in memory and in the store, with the files that they may still need."""
 
 import io
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -31,7 +32,7 @@ class Ledger:
 
     def record_to_beat(self, trial: Trial) -> float:
         leader = self.leaders.get(trial.family)
-        return leader.merit if leader and trial.stage != "finish" else -1.0
+        return leader.merit if leader and trial.stage != "finish" else -math.inf
 
     def close(self, trial: Trial, outcome: Outcome, now: float) -> Trial:
         """Files first, so that a recorded result always has them."""

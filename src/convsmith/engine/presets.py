@@ -21,7 +21,16 @@ _ADAM = {
     "label_smoothing": 0,
     "shift": 0,
 }
-_PAPER_Q = {"gamma": 1, "replays": 100, "state": "layer", "reward": "score", "target": "bellman", "schedule": "table"}
+_PAPER_Q = {
+    "gamma": 1,
+    "jitter": 0,
+    "final_epsilon": 0.1,
+    "replays": 100,
+    "state": "layer",
+    "reward": "score",
+    "update": "bellman",
+    "schedule": "table",
+}
 _NO_TUNING = {"find_share": 0.92, "tune_share": 0, "tune_ratio": 0}
 
 PRESETS: dict[str, dict[str, Any]] = {

@@ -9,7 +9,7 @@ from convsmith.core.recipe import SYMMETRIES, Recipe
 from convsmith.spaces.networks import Candidate
 from convsmith.spaces.tuning import Ranges
 
-_FINE_TUNING = {"optimiser": "adamw", "rate": 1e-3, "batch": 32, "warmup": 0.15, "label_smoothing": 0.1}
+_FINE_TUNING = {"optimiser": "adamw", "rate": 5e-4, "batch": 32, "warmup": 0.15, "label_smoothing": 0.1}
 _TRANSFORMER_RATE = 5e-5
 _BALANCE = {"accuracy": 0.0, "f1": 0.5, "balanced_accuracy": 1.0, "auc": 0.5}
 

@@ -1,5 +1,6 @@
 """What every stage plans with: the data's size, the machine's speed and the user's limits."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -84,4 +85,6 @@ class Setting:
         plan = self.config.plan
         # Symmetry shows only in a network that has never seen mirrored images, its pretraining included.
         check = plan.adapt and trial.stage == "find" and trial.family == "scratch"
-        return Assignment(trial, self.config.seed + 7919 * trial.id, self.metric, plan.smooth_score, record, check)
+        handicap = plan.parsimony * math.log2(trial.macs / 1e6)
+        seed = self.config.seed + 7919 * trial.id
+        return Assignment(trial, seed, self.metric, plan.smooth_score, handicap, record, check)

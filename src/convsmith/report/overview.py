@@ -58,6 +58,7 @@ def overview(store: Store, status: str | None = None) -> dict[str, Any]:
         "overran": store.get("overran"),
         "trials": trials,
         "pareto": pareto_front(trials),
+        "greedy": store.get("greedy"),
         "best": store.get("delivered"),
         "test_looks": store.get("test_looks", 0),
     }

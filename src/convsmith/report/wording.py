@@ -28,10 +28,11 @@ def duration(seconds: float) -> str:
 
 def score_lines(title: str, scores: dict[str, Any]) -> list[tuple[str, str]]:
     auc = "" if scores["auc"] is None else f", AUC {scores['auc']:.3f}"
+    accuracy = f"{percent(scores['accuracy'])} (95% interval {interval(scores['interval'])})"
     lines = [
         (
             title,
-            f"accuracy {percent(scores['accuracy'])} (95% interval {interval(scores['interval'])}) on {scores['images']:,} images",
+            f"accuracy {accuracy} on {scores['images']:,} images",
         ),
         ("", f"balanced accuracy {percent(scores['balanced_accuracy'])}, macro F1 {percent(scores['f1'])}{auc}"),
         ("", f"always naming the largest class would score {percent(scores['majority_baseline'])}"),

@@ -46,6 +46,10 @@ class Strategy(ABC):
     def epsilon(self, progress: float) -> float | None:
         return None
 
+    def greedy(self) -> Point[Any] | None:
+        """What the learned policy would pick with no exploration, if there is such a policy."""
+        return None
+
     def ask(self, progress: float) -> Proposal | None:
         """The next point to try, or None when none is left. `progress` runs from 0 to 1."""
         rng = Random(f"{self.config.seed}/{len(self.proposed)}")

@@ -3,8 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import count
 from random import Random
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from convsmith.core.config import Config, QLearning
 from convsmith.spaces.base import Decision, Point, Space, Step
@@ -14,10 +17,11 @@ from convsmith.strategies.base import Proposal, Strategy
 def scheduled_epsilon(settings: QLearning, progress: float) -> float:
     progress, final = min(max(progress, 0.0), 1.0), settings.final_epsilon
     if settings.schedule == "table":
-        models = progress * sum(count for _, count in settings.table) + 1e-6
-        return next(
-            (epsilon for epsilon, count in settings.table if (models := models - count) < 0), settings.table[-1][0]
-        )
+        models = progress * sum(length for _, length in settings.table) + 1e-6
+        for epsilon, length in settings.table:
+            if (models := models - length) < 0:
+                return epsilon
+        return settings.table[-1][0]
     if settings.schedule == "exponential":
         return float(final**progress)
     return 1 - (1 - final) * (min(4 * progress, 1) if settings.schedule == "fast" else progress)
@@ -32,11 +36,14 @@ class EpsilonGreedy(Strategy):
     def epsilon(self, progress: float) -> float:
         return round(scheduled_epsilon(self.config.qlearning, progress), 4)
 
-    def act(self, rng: Random, epsilon: float) -> Point[Any]:
+    def greedy(self) -> Point[Any]:
+        return self.act(Random(self.config.seed), 0.0)
+
+    def act(self, rng: Random, epsilon: float, jitter: float = 0.0) -> Point[Any]:
         def policy(decision: Decision, steps: Sequence[Step]) -> Any:
             if rng.random() < epsilon:
                 return decision.random(rng)
-            values = self.values(decision, steps)
+            values = [value + rng.gauss(0, jitter) for value in self.values(decision, steps)]
             top = max(values)
             ties = [option for option, value in zip(decision.options, values, strict=True) if value == top]
             return decision.around(rng.choice(ties), rng)
@@ -44,12 +51,10 @@ class EpsilonGreedy(Strategy):
         return self.space.walk(policy)
 
     def candidates(self, rng: Random, progress: float) -> Iterator[Point[Any]]:
-        epsilon = self.epsilon(progress)
-        for _ in range(20):
-            yield self.act(rng, epsilon)
-        while True:  # everything near the greedy choice has been tried, so look further out
-            epsilon += 0.02
-            yield self.act(rng, epsilon)
+        """Each further draw means that the last was a repeat, so it looks further from the greedy choice."""
+        epsilon, jitter = self.epsilon(progress), self.config.qlearning.jitter
+        for draw in count():
+            yield self.act(rng, epsilon + 0.02 * max(0, draw - 20), jitter * 1.15**draw)
 
 
 class _Move(NamedTuple):
@@ -87,21 +92,26 @@ class TabularQ(EpsilonGreedy):
         self.memory.append(newest)
         rewards = self._rewards()
         rng = Random(f"{self.config.seed}/replay/{newest}")
+        learn = self._bellman if self.settings.update == "bellman" else self._shared
         for episode in (newest, *rng.choices(self.memory, k=self.settings.replays)):
-            self._learn(self._episodes[episode], float(rewards[episode]))
+            learn(self._episodes[episode], float(rewards[episode]))
 
-    def _rewards(self) -> Any:
+    def _rewards(self) -> Sequence[float] | np.ndarray:
         if self.settings.reward == "rank":
-            return self.ranks() ** 4  # only the best matter, so the rest are pressed together
-        worst = min(0.0, *(score for _, score in self.results if score > -math.inf), 0.0)
+            return self.ranks() ** 2  # differences among the best matter most
+        worst = min([0.0, *(score for _, score in self.results if score > -math.inf)])
         return [max(score, worst) for _, score in self.results]
 
-    def _learn(self, episode: list[_Move], reward: float) -> None:
-        """From the last step to the first. Only the last has a reward."""
-        settings, target = self.settings, reward
-        alpha, initial = settings.alpha, settings.initial_q
+    def _bellman(self, episode: list[_Move], reward: float) -> None:
+        """The paper's update, from the last step to the first. Only the last has a reward."""
+        alpha, initial, target = self.settings.alpha, self.settings.initial_q, reward
         for values, action, options in reversed(episode):
             values[action] = (1 - alpha) * values.get(action, initial) + alpha * target
-            if settings.target == "bellman":
-                target = max([values.get(option, initial) for option in options])
-            target *= settings.gamma
+            target = self.settings.gamma * max([values.get(option, initial) for option in options])
+
+    def _shared(self, episode: list[_Move], reward: float) -> None:
+        """The steps' values add up to the reward, so that none is blamed for what another did."""
+        initial = self.settings.initial_q
+        error = reward - initial - sum([values.get(action, initial) - initial for values, action, _ in episode])
+        for values, action, _ in episode:
+            values[action] = values.get(action, initial) + self.settings.alpha * error / len(episode)

@@ -134,8 +134,8 @@ class Hybrid(_Recurrent, EpsilonGreedy):
     def loss(self, ranks: Tensor, rng: Random) -> Tensor:
         places = [len(ranks) - 1, *rng.choices(range(len(ranks)), k=self.replays - 1)]
         scores, taken, exists = self.network.along(self.points(places))
-        errors = scores.gather(-1, taken)[..., 0] + 0.5 - ranks[places, None] ** 4
-        return (errors**2 * exists).sum(1).mean()
+        expected = 0.5 + (scores.gather(-1, taken)[..., 0] * exists).sum(1)  # the tabular agent's shared update
+        return (expected - ranks[places] ** 2).square().mean()
 
     def values(self, decision: Decision, steps: Sequence[Step]) -> Sequence[float]:
         self.catch_up()

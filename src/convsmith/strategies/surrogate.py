@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize
-from scipy.special import ndtri
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
 
@@ -16,7 +15,7 @@ from convsmith.strategies.base import Strategy
 
 _FITTED_ON = 120  # points for the length scales, whose cost grows with their cube
 _CONDITIONED_ON = 1000
-_USUAL_LENGTH, _USUAL_NOISE = 3.0, 0.02
+_USUAL_LENGTH, _USUAL_NOISE = 6.0, 0.02
 
 Features = dict[Hashable, float]
 
@@ -55,7 +54,8 @@ def _spread(ranks: np.ndarray, most: int) -> np.ndarray:
 
 
 def _targets(ranks: np.ndarray) -> np.ndarray:
-    return np.asarray(ndtri(ranks))
+    """Mean 0 and variance 1. Ranks, since a few failed networks would otherwise be all that the model sees."""
+    return np.asarray((ranks - 0.5) * math.sqrt(12))
 
 
 class Surrogate:
