@@ -31,7 +31,7 @@ REPAIRED = {
     "recipe": {"batch": 128, "rate": 0.15, "shift": 0, "label_smoothing": 0, "weight_decay": 0},
     # A student with a larger kernel or a spare layer can copy the teacher as well, so size has to cost something.
     "plan": {
-        "parsimony": 0.03,
+        "parsimony": 0.12,
         "find_epochs": 2.5,
         "finish_epochs": 0.01,
         "tune_ratio": 0,

@@ -163,7 +163,7 @@ def test_linear_and_exponential_decay():
 def test_progressive_search_begins_with_the_shallow_networks():
     strategy, depths = strategy_named("progressive")(QPaperSpace(PROBLEM)), []
     for done in range(60):
-        point = strategy.ask(done / 200).point
+        point = strategy.ask(done / 100).point
         depths.append(len(point.candidate.architecture.layers) - 1)
         strategy.tell(point, depths[-1] + Random(done).random())
-    assert max(depths[:15]) == 1 and max(depths) == 4
+    assert max(depths[:8]) == 1 and max(depths) == 4

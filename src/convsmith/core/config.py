@@ -94,6 +94,7 @@ class QLearning(Settings):
     state: Literal["decision", "layer"] = "decision"
     reward: Literal["rank", "score"] = "rank"
     update: Literal["shared", "bellman"] = "shared"
+    near_best: Share = 0.8  # the share of exploiting episodes that change one decision of the best so far
     jitter: NonNegativeFloat = 0.05  # noise on the values when acting, so that a close second gets its turn
     schedule: Literal["fast", "table", "linear", "exponential"] = "fast"
     final_epsilon: Annotated[float, Field(gt=0, le=1)] = 0.05

@@ -18,6 +18,7 @@ _CROWD = 8  # the look-alikes that a pair is compared with
 _NEARER = 0.6  # a copy's distance, as a share of the crowd's
 _DETAIL_SIDE = 64
 _SHARED_DETAIL = 0.75
+_ALIKE, _SHARED_NOISE = 0.7, 0.9
 _LOCAL_DIFFERENCE = 0.3  # of the image's range
 
 
@@ -50,7 +51,8 @@ def _thumbnails(pixels: np.ndarray, rows: np.ndarray) -> np.ndarray:
     down, across = _averaging(height), np.kron(_averaging(width), _grey_weights(channels)).T
     parts = np.array_split(rows, 1 + len(rows) * pixels[0].size // 2**20)
     small = [down @ (pixels[part].reshape(-1, height, width * channels).astype(np.float32) @ across) for part in parts]
-    return np.concatenate(small).reshape(len(rows), -1)
+    thumbnails = np.concatenate(small).reshape(len(rows), -1)
+    return np.asarray(thumbnails - thumbnails.mean(1, keepdims=True))  # saving can shift all levels a little
 
 
 def _leaves(points: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarray]:
@@ -84,6 +86,13 @@ def _blurred(images: np.ndarray) -> np.ndarray:
     return np.asarray((rows[:, :, :-2] + rows[:, :, 1:-1] + rows[:, :, 2:]) / 9)
 
 
+def _likeness(grey: np.ndarray) -> float:
+    """The first image's typical correlation with the crowd."""
+    centred = grey.reshape(len(grey), -1) - grey.mean((1, 2))[:, None]
+    directions = centred / (np.linalg.norm(centred, axis=1, keepdims=True) + 1e-12)
+    return float(np.median(directions[2:] @ directions[0]))
+
+
 def _confirmed(pixels: np.ndarray, a: int, b: int, crowd: np.ndarray, sizes: list[tuple[int, int]]) -> bool:
     # Compare at a size that both files hold, and coarsely enough that the way of resizing doesn't show.
     shared = np.min([sizes[a], sizes[b], pixels.shape[1:3]], axis=0)
@@ -95,7 +104,13 @@ def _confirmed(pixels: np.ndarray, a: int, b: int, crowd: np.ndarray, sizes: lis
         return False  # a mark that only one of them has
     grey = images @ _grey_weights(images.shape[3])
     detail = grey - _blurred(grey)
+    # Among look-alikes, two may lie in the same place by chance. Only the finest detail, the noise, tells them apart.
+    among_alike = len(crowd) > 2 and _likeness(grey) > _ALIKE
+    detail = detail - _blurred(detail) if among_alike else detail
     own = detail[:2] - (np.median(detail[2:], axis=0) if len(crowd) > 2 else 0)
     # Squashed, so that a few strong edges in the same place can't outvote noise that differs everywhere.
     first, second = np.tanh(own / (3 * np.median(np.abs(own)) + span / 200 + 1e-12)).reshape(2, -1)
-    return bool(first @ second > _SHARED_DETAIL * np.linalg.norm(first) * np.linalg.norm(second))
+    return bool(
+        first @ second
+        > (_SHARED_NOISE if among_alike else _SHARED_DETAIL) * np.linalg.norm(first) * np.linalg.norm(second)
+    )

@@ -89,7 +89,7 @@ class Finisher:
         if not plan.finish_epochs:
             # A lone network may as well go on for longer, since there is nothing else to spend the time on.
             most_epochs = max(_MOST_EPOCHS[winner.family], 10_000 / setting.train_images) * (
-                4 if places_left == 1 else 1
+                4 if places_left == 1 and setting.timed else 1
             )
             pieces = min(places_left, max(1, round(seconds * speed / setting.train_images / most_epochs)))
             seconds = min(

@@ -24,6 +24,7 @@ _ADAM = {
 _PAPER_Q = {
     "gamma": 1,
     "jitter": 0,
+    "near_best": 0,
     "final_epsilon": 0.1,
     "replays": 100,
     "state": "layer",

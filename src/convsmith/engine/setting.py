@@ -15,6 +15,8 @@ from convsmith.engine.costs import Costs, speed_up
 from convsmith.engine.recipes import recipe_for
 from convsmith.spaces.networks import Candidate
 
+_FREE_MACS_A_PIXEL = 1000  # below this, halving a network's work earns next to nothing
+
 
 def candidate_of(trial: Trial) -> Candidate:
     return Candidate(Architecture.parse(trial.architecture), tuple(trial.decided.items()))
@@ -85,6 +87,6 @@ class Setting:
         plan = self.config.plan
         # Symmetry shows only in a network that has never seen mirrored images, its pretraining included.
         check = plan.adapt and trial.stage == "find" and trial.family == "scratch"
-        handicap = plan.parsimony * math.log2(trial.macs / 1e6)
+        handicap = plan.parsimony * math.log2(1 + trial.macs / (_FREE_MACS_A_PIXEL * self.pool.problem.shape.area))
         seed = self.config.seed + 7919 * trial.id
         return Assignment(trial, seed, self.metric, plan.smooth_score, handicap, record, check)

@@ -79,6 +79,17 @@ class TabularQ(EpsilonGreedy):
         row = self.table[self._state(decision)]
         return [row.get(option, self.settings.initial_q) for option in decision.options]
 
+    def candidates(self, rng: Random, progress: float) -> Iterator[Point[Any]]:
+        """A table can't see that decisions interact, so some episodes follow the best one with one change."""
+        if self.results and rng.random() < self.settings.near_best * (1 - self.epsilon(progress)):
+            for best in self.best(3):
+                untried = filter(self.is_new, self.space.neighbours(best, rng))
+                yield from sorted(untried, key=lambda point: -self._worth(point) - rng.gauss(0, self.settings.jitter))
+        yield from super().candidates(rng, progress)
+
+    def _worth(self, point: Point[Any]) -> float:
+        return sum(self.values(d, ())[d.index(value)] - self.settings.initial_q for d, value in point.steps)
+
     def register(self, proposal: Proposal) -> None:
         self.memory += [self._episode_of[self.proposed[place].candidate] for place in proposal.repeats]
         super().register(proposal)

@@ -28,8 +28,11 @@ class OptionScorer(nn.Module):
             self.lstm = nn.LSTM(_WIDTH, _WIDTH, batch_first=True)
         self.options = nn.Parameter(torch.zeros(_TOKENS, _WIDTH + 1))  # the last column is a bias
         self._tokens: dict[tuple[str, Any], int] = {}  # 0 stands for the start, and for options not met yet
+        self._remembered: dict[tuple[tuple[int, ...], ...], Tensor] = {}
 
     def meet(self, point: Point[Any]) -> None:
+        """Call this before learning from a point."""
+        self._remembered.clear()
         for decision, _ in point.steps:
             for option in decision.options:
                 self._tokens.setdefault((decision.name, option), 1 + len(self._tokens) % (_TOKENS - 1))
@@ -46,7 +49,10 @@ class OptionScorer(nn.Module):
 
     @torch.no_grad()
     def next(self, decision: Decision, steps: Sequence[Step]) -> Tensor:
-        return self._score(torch.tensor([self._read(steps)]), torch.tensor([[self._of(decision)]]))[0, -1]
+        key = read, options = tuple(self._read(steps)), tuple(self._of(decision))
+        if key not in self._remembered:  # the draws of one proposal share most of their prefixes
+            self._remembered[key] = self._score(torch.tensor([read]), torch.tensor([[options]]))[0, -1]
+        return self._remembered[key]
 
     def along(self, points: Sequence[Point[Any]]) -> tuple[Tensor, Tensor, Tensor]:
         """Scores (point x step x option; -inf where there is no option), the options taken, and which steps exist."""

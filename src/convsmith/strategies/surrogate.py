@@ -16,6 +16,7 @@ from convsmith.strategies.base import Strategy
 _FITTED_ON = 120  # points for the length scales, whose cost grows with their cube
 _CONDITIONED_ON = 1000
 _USUAL_LENGTH, _USUAL_NOISE = 6.0, 0.02
+_SPAN = 12.0  # of a range, where two options lie about 1 apart
 
 Features = dict[Hashable, float]
 
@@ -23,11 +24,11 @@ Features = dict[Hashable, float]
 @lru_cache(maxsize=2**14, typed=True)
 def _step_features(decision: Decision, value: Any) -> Features:
     if decision.range:
-        return {decision.name: 3 * decision.range.position(value)}
+        return {decision.name: _SPAN * decision.range.position(value)}
     features: Features = {(decision.name, value): 1.0}
     # Numbers may be sizes or mere codes. With both readings, the length scales decide.
     if len(decision.options) > 5 and all(type(option) in (int, float) for option in decision.options):
-        features[decision.name] = 3 * sorted(decision.options).index(value) / (len(decision.options) - 1)
+        features[decision.name] = _SPAN / 2 * sorted(decision.options).index(value) / (len(decision.options) - 1)
     return features
 
 

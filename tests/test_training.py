@@ -1,0 +1,200 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load
+from support import labelled, pool_of, trial_of
+
+from convsmith.core.recipe import Recipe
+from convsmith.core.trial import Fidelity
+from convsmith.core.work import Assignment
+from convsmith.engine.presets import configure
+from convsmith.training.augment import augment
+from convsmith.training.optimisers import orthogonalised
+from convsmith.training.sampling import batches
+from convsmith.training.trainer import DivergedError, Trainer
+from convsmith.training.trial import run_trial
+
+SMALL = "Unit(8,3,1,2) Unit(16,3,1,2) GlobalMax Softmax(2)"
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    return pool_of(tmp_path_factory.mktemp("pool"), *labelled(40))
+
+
+@pytest.fixture(scope="module")
+def noise(tmp_path_factory):
+    images = np.random.default_rng(0).integers(256, size=(3000, 6, 6), dtype=np.uint8)
+    return pool_of(tmp_path_factory.mktemp("noise"), images, np.arange(3000) % 2)
+
+
+def trainer_of(pool, trial):
+    return Trainer(pool, Assignment(trial, 0, "accuracy"), np.flatnonzero(pool.folds), np.flatnonzero(pool.folds == 0))
+
+
+def test_the_q_papers_recipe_is_a_plain_adam_loop(pool):
+    recipe = configure({"preset": "qpaper"}).recipe.model_dump() | {"precision": "float32"}
+    trainer = trainer_of(pool, trial_of("Conv(4,3,1) Pool(2,2) Softmax(2)", Fidelity(10), **recipe))
+    weights = [weight.detach().clone().requires_grad_() for weight in trainer.network.parameters()]
+    assert (
+        weights[0].abs().max() <= (6 / (27 + 36)) ** 0.5 < 1.1 * weights[0].abs().max() and not weights[1].any()
+    )  # Xavier
+    trainer.run(None, np.inf)
+
+    pixels = np.load(pool.path)[pool.rows[trainer.train]]
+    images = torch.tensor((pixels - pool.problem.mean) / pool.problem.std).float().permute(0, 3, 1, 2)
+    adam = torch.optim.Adam(weights, 1e-4, (0.9, 0.999), 1e-8)
+    for _ in range(10):  # an epoch is one batch here
+        hidden = torch.max_pool2d(torch.conv2d(images, *weights[:2], padding=1).relu(), 2)
+        logits = hidden.permute(0, 2, 3, 1).flatten(1) @ weights[2].T + weights[3]
+        adam.zero_grad()
+        torch.nn.functional.cross_entropy(logits, torch.from_numpy(pool.labels[trainer.train])).backward()
+        adam.step()
+    for ours, plain in zip(trainer.network.parameters(), weights, strict=True):
+        torch.testing.assert_close(ours, plain, atol=2e-6, rtol=0)
+
+
+def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values():
+    for shape in ((16, 72), (40, 9)):
+        matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+        core = left.T @ orthogonalised(matrix) @ right.T
+        torch.testing.assert_close(core, core.diag().diag(), atol=1e-4, rtol=0)
+        assert core.diag().min() > 0.6 and core.diag().max() < 1.25
+
+
+def test_batches_are_full_and_show_each_image_once_an_epoch_from_alternating_sides():
+    places, labels = np.arange(10, 75), np.zeros(75, int)
+    stream = batches(places, labels, 64, 0, seed=0)
+    seen, phases = torch.cat([next(stream) for _ in range(65)], 1).view(2, 64, 65)
+    assert (seen.sort().values == torch.from_numpy(places)).all()
+    assert (phases.gather(1, seen.argsort()).diff(dim=0) == 1).all()
+    assert next(batches(places, labels, 64, 0, seed=0, first_step=3))[0].tolist() == seen.flatten()[192:256].tolist()
+
+
+def test_balance_draws_classes_alike():
+    labels = np.array([0] * 190 + [1] * 10)
+    assert labels[next(batches(np.arange(200), labels, 200, 1.0, seed=0))[0]].sum() == 100
+
+
+def test_mirror_flip_and_turn_give_the_eight_views_exactly():
+    image = torch.randn(1, 2, 6, 6)
+    views = augment(image.expand(8, -1, -1, -1), torch.arange(8), Recipe(mirror=True, flip=True, turn=True, shift=0))
+    expected = [side.rot90(turns, (2, 3)) for side in (image, image.flip(3)) for turns in range(4)]
+    assert {view.numpy().tobytes() for view in views} == {view.numpy().tobytes() for view in expected}
+
+
+def test_rotation_zoom_noise_and_contrast_have_their_stated_strength():
+    torch.manual_seed(0)
+    dots, phases = torch.zeros(300, 1, 41, 41), torch.zeros(300, dtype=torch.long)
+    dots[..., 19:22, 31:34] = 1  # 12 pixels right of the centre
+
+    def positions(**values):
+        moved = augment(dots, phases, Recipe(shift=0, **values))[:, 0]
+        return [(moved.sum(axis) * (torch.arange(41) - 20)).sum(1) / moved.sum((1, 2)) for axis in (2, 1)]
+
+    y, x = positions(rotate=30)
+    assert torch.atan2(y, x).rad2deg().abs().max() == pytest.approx(30, abs=1) and torch.hypot(y, x).std() < 0.1
+    assert positions(zoom=0.25)[1].aminmax() == pytest.approx((12 / 1.25, 12 * 1.25), abs=0.2)
+    assert (augment(dots, phases, Recipe(shift=0, noise=0.3)) - dots).std() == pytest.approx(0.3, rel=0.02)
+    spread = augment(dots, phases, Recipe(shift=0, contrast=0.2)).std((1, 2, 3)) / dots.std()
+    assert spread.aminmax() == pytest.approx((0.8, 1.2), abs=0.01)
+
+
+def test_validation_images_are_not_augmented(pool):
+    trainer = trainer_of(pool, trial_of(SMALL, rotate=90, noise=2, precision="float32"))
+    plain = trainer.network.eval().classify(trainer.images[torch.from_numpy(trainer.val)])
+    np.testing.assert_allclose(trainer.score_validation(), plain.detach(), atol=1e-5)
+
+
+def test_pausing_at_every_step_changes_nothing(pool):
+    job = Assignment(trial_of(SMALL, Fidelity(5, refit=True), batch=16, mirror=True), 0, "accuracy")
+    whole, pauses = run_trial(pool, job), 0
+    job = replace(job, pause_after=0)
+    while (outcome := run_trial(pool, job)).checkpoint:
+        job, pauses = replace(job, checkpoint=outcome.checkpoint), pauses + 1
+    assert pauses > 15
+    torch.testing.assert_close(load(outcome.weights), load(whole.weights))
+    np.testing.assert_allclose(outcome.logits, whole.logits, atol=1e-4)
+
+
+def test_the_validation_score_is_from_before_the_refit(tmp_path):
+    """On noise, only a network that has seen the validation images can beat chance on them."""
+    images = np.random.default_rng(0).integers(256, size=(300, 8, 8), dtype=np.uint8)
+    pool = pool_of(tmp_path, images, np.arange(300) % 2)
+    trainer = trainer_of(pool, trial_of("Unit(32,3) Softmax(2)", Fidelity(100, refit=True), shift=0, batch=32))
+    trainer.run(None, np.inf)
+    labels = pool.labels[trainer.val]
+    assert (
+        (trainer.val_logits.argmax(1) == labels).mean()
+        < 0.7
+        < 0.9
+        < (trainer.score_validation().argmax(1) == labels).mean()
+    )
+
+
+def test_a_network_that_does_not_learn_is_stopped_halfway(noise, pool):
+    fidelity = Fidelity(4, stop_hopeless=True)
+    result = run_trial(noise, Assignment(trial_of("GlobalAvg Softmax(2)", fidelity), 0, "accuracy")).result
+    assert result.state == "stopped" and result.images < 0.6 * 4 * 2400
+    assert (
+        run_trial(pool, Assignment(trial_of(SMALL, replace(fidelity, epochs=80)), 0, "accuracy")).result.state == "done"
+    )
+
+
+def test_a_network_at_chance_restarts_at_a_lower_rate(tmp_path):
+    shuffled = np.random.default_rng(0).permuted(np.tile(np.arange(64, dtype=np.uint8), (80, 1)), axis=1)
+    pool = pool_of(tmp_path, shuffled.reshape(80, 8, 8), np.arange(80) % 2)  # all have the same brightest pixel
+    trainer = trainer_of(pool, trial_of("GlobalMax Softmax(2)", Fidelity(4), restarts=3, schedule="constant"))
+    trainer.run(None, np.inf)
+    assert trainer.progress.restarts == 3 and trainer._rate_factor() == pytest.approx(0.4**3)
+
+
+def test_early_stopping_ends_a_long_finish_with_the_best_weights(noise):
+    trainer = trainer_of(
+        noise,
+        trial_of(
+            "Dense(64) Softmax(2)", Fidelity(10_000, patience=3), optimiser="adam", rate=0.01, schedule="constant"
+        ),
+    )
+    trainer.run(None, np.inf)
+    assert trainer.progress.step * trainer.batch // 2400 == trainer.progress.best_epoch + 3
+    assert (trainer.score_validation().argmax(1) == noise.labels[trainer.val]).mean() == trainer.progress.best_score
+
+
+def test_divergence_raises(pool):
+    with pytest.raises(DivergedError):
+        run_trial(
+            pool,
+            Assignment(
+                trial_of("Conv(4,3) Conv(4,3) Softmax(2)", Fidelity(9), optimiser="adam", rate=1e30), 0, "accuracy"
+            ),
+        )
+
+
+@pytest.mark.parametrize(
+    ("shapes", "expected"),
+    [
+        ("dot ring", ["mirror", "flip", "turn"]),
+        ("across down", ["mirror", "flip"]),
+        ("cup cap", ["mirror"]),
+        ("left right dot ring", ["flip"]),
+    ],
+)
+def test_symmetries_are_read_from_the_data(tmp_path, shapes, expected):
+    y, x = np.mgrid[-7:8, -7:8]
+    ring = abs(np.hypot(y, x) - 4) < 1
+    drawn = {"dot": np.hypot(y, x) < 3, "ring": ring, "across": y == 0, "down": x == 0}
+    drawn |= {"cup": ring & (y > 0), "cap": ring & (y < 0), "left": ring & (x < 0), "right": ring & (x > 0)}
+    names = shapes.split()
+    labels = np.arange(100 * len(names)) % len(names)
+    images = np.array([drawn[names[k]] for k in labels]) + np.random.default_rng(0).normal(
+        0, 0.2, (len(labels), 15, 15)
+    )
+    trial = trial_of(SMALL.replace("(2)", f"({len(names)})"), Fidelity(15), batch=32, shift=0.1)
+    result = run_trial(
+        pool_of(tmp_path, images, labels), Assignment(trial, 0, "accuracy", check_symmetries=True)
+    ).result
+    assert result.symmetries == expected

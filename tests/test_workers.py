@@ -1,0 +1,108 @@
+import os
+import sqlite3
+import sys
+from dataclasses import replace
+
+import psutil
+import pytest
+from support import trial_of
+
+from convsmith import InputError, RunError
+from convsmith.core.trial import Result
+from convsmith.core.work import Assignment
+from convsmith.engine.dispatch import Dispatcher
+from convsmith.engine.ledger import Ledger
+from convsmith.engine.progress import Clock, Listener, Round
+from convsmith.store import Store
+from convsmith.workers.crew import Crew
+from convsmith.workers.local import LocalWorker
+from convsmith.workers.tasks import Task, TaskError, WorkerLostError
+
+PID = Task("chores:pid")
+
+
+@pytest.fixture
+def crew():
+    with Crew([LocalWorker("", 1)], PID) as crew:
+        yield crew
+
+
+def test_a_worker_outlives_an_error_and_dies_with_its_crew(crew):
+    first = crew.ready.result()
+    with pytest.raises(TaskError, match="ValueError: no such luck"):
+        crew.submit(Task("chores:misbehave", ("raise",))).result()
+    assert crew.submit(PID).result() == first != os.getpid()
+    crew.close()
+    assert not psutil.pid_exists(first)
+
+
+@pytest.mark.parametrize(("how", "words"), [("die", "killed"), ("hang", "no answer"), ("memory", "out of memory")])
+def test_a_lost_worker_is_replaced(crew, how, words):
+    first = crew.ready.result()
+    with pytest.raises(WorkerLostError, match=words):
+        crew.submit(Task("chores:misbehave", (how,), timeout=1 if how == "hang" else 60)).result()
+    assert crew.submit(PID).result() != first and not psutil.pid_exists(first)
+
+
+def test_a_users_module_in_the_current_folder_is_not_imported(tmp_path, monkeypatch):
+    (tmp_path / "queue.py").write_text("raise SystemExit('shadowed')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", ["", *sys.path])
+    with Crew([LocalWorker("", 1)], PID) as crew:
+        assert crew.ready.result() > 0
+
+
+def dispatch(folder, crew, scripts):
+    ledger, waiting = Ledger(Store.create(folder)), iter(scripts)
+    dispatcher = Dispatcher(
+        ledger,
+        crew,
+        str(folder),
+        Clock(0),
+        Round(0, 0, None, 1),
+        Listener(),
+        lambda trial: Assignment(trial, 0, "accuracy"),
+        lambda _: 1,
+        "chores:scripted_trial",
+    )
+    dispatcher.run(
+        "find", lambda: (script := next(waiting, None)) and replace(trial_of("Softmax(2)"), architecture=script)
+    )
+    return ledger.store
+
+
+def test_a_lost_trial_is_tried_once_more_and_one_that_raises_is_not(tmp_path, crew):
+    store = dispatch(tmp_path, crew, ["memory once", "die", "raise", "fine"])
+    assert [trial.result.state for trial in store.trials()] == ["done", "failed", "failed", "done"]
+    assert [(tmp_path / f"{i}.log").read_text().split() for i in (1, 2, 3)] == [["128", "64"], ["128", "64"], ["128"]]
+    assert "no such luck" in store.trials()[2].result.error
+    assert sorted(path.name for path in (tmp_path / "trials").iterdir()) == ["4.logits.npy", "4.weights.safetensors"]
+
+
+def test_when_every_trial_fails_it_stops_with_the_cause(tmp_path, crew):
+    with pytest.raises(RunError, match=r"every trial failed.*no such luck"):
+        dispatch(tmp_path, crew, ["raise"] * 1000)
+
+
+def test_a_finished_trials_record_never_changes(tmp_path):
+    with Store.create(tmp_path) as store:
+        trial = replace(trial_of("Softmax(2)"), id=1)
+        for result in (Result(), Result("done", 0.7), Result("done", 0.9)):
+            store.save(replace(trial, result=result))
+        assert [trial.result.score for trial in store.trials()] == [0.7]
+
+
+def test_a_second_coordinator_is_refused(tmp_path):
+    with Store.create(tmp_path) as store, Store(tmp_path) as other:
+        with store.exclusive():
+            assert other.status == "running"
+            with pytest.raises(InputError, match="in use"), other.exclusive():
+                pass
+        assert other.status == "interrupted"
+
+
+def test_a_run_in_a_newer_format_is_refused(tmp_path):
+    with Store.create(tmp_path):
+        sqlite3.connect(tmp_path / "run.sqlite").execute("PRAGMA user_version = 99").connection.close()
+    with pytest.raises(InputError, match="newer"):
+        Store(tmp_path)
