@@ -26,7 +26,7 @@ def saved(benchmark, measure, **key):
     RESULTS.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
         print(json.dumps({"key": key, "result": result}), file=file)
-    print(key, result, file=sys.stderr, flush=True)
+    print(key, str(result)[:400], file=sys.stderr, flush=True)
     return result
 
 

@@ -51,7 +51,8 @@ def test_train_from_a_script_with_no_main_guard(tmp_path):
     class_folders(tmp_path / "data")
     (tmp_path / "script.py").write_text(
         "import convsmith\nprint('once')\n"
-        "run = convsmith.train('Conv(8,3,1) Pool(3,2) Softmax(2)', 'data', 'run', trials=1, plan={'finish_epochs': 30})\n"
+        "network = 'Conv(8,3,1) Pool(3,2) Softmax(2)'\n"
+        "run = convsmith.train(network, 'data', 'run', trials=1, plan={'finish_epochs': 30})\n"
         "print(run.best['architecture'], run.best['params'], run.best['test']['accuracy'])"
     )
     lines = subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, text=True).splitlines()

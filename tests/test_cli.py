@@ -18,7 +18,16 @@ from support import cli, cli_json, field, save, tinted
 from convsmith.engine.presets import configure
 
 NAMES = ("=1+1", "<b>$x$</b>", "größe猫")
-SETTINGS = "no-pretrained = true\ntrials = 3\n[plan]\nfind_epochs = 2\ntune_ratio = 0.4\nfinish_epochs = 6\n[recipe]\nbatch = 16\n"
+SETTINGS = """
+no-pretrained = true
+trials = 3
+[plan]
+find_epochs = 2
+tune_ratio = 0.4
+finish_epochs = 6
+[recipe]
+batch = 16
+"""
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,16 @@ from support import COMMAND, QUICK, class_folders, cli
 import convsmith
 from convsmith.engine import ledger
 
-SETTINGS = "trials = 30\nworkers = 2\nno_pretrained = true\nstrategy = 'qlearning'\n[plan]\nfind_epochs = 8\nfinish_epochs = 30\ntune_ratio = 0"
+SETTINGS = """
+trials = 30
+workers = 2
+no_pretrained = true
+strategy = 'qlearning'
+[plan]
+find_epochs = 8
+finish_epochs = 30
+tune_ratio = 0
+"""
 
 
 def finished_trials(run):

@@ -32,7 +32,8 @@ def test_the_q_papers_space_has_54241_networks():
 def test_the_bayes_papers_template():
     point = space_named("bayespaper").complete({"k": 5, "m": 2, "n": 1, "o": 1, "p": 1})
     assert str(point.candidate.architecture) == (
-        "Conv(32,5,1) Conv(32,5,1) Pool(2,2) Conv(64,5,1) Pool(2,2) Conv(128,5,1) Pool(2,2) Dense(128) Dropout(0.25) Softmax(10)"
+        "Conv(32,5,1) Conv(32,5,1) Pool(2,2) Conv(64,5,1) Pool(2,2) Conv(128,5,1) Pool(2,2) "
+        "Dense(128) Dropout(0.25) Softmax(10)"
     )
 
 
@@ -91,7 +92,8 @@ def test_networks_of_every_space_train_and_export_at_odd_sizes(seed, name, tmp_p
 
 def test_the_bayes_preset_tunes_its_eight_values():
     winner = Architecture.parse(
-        "Conv(32,3,1) Conv(32,3,1) Pool(2,2) Conv(64,3,1) Pool(2,2) Conv(128,3,1) Pool(2,2) Dense(128) Dropout(0.25) Softmax(4)"
+        "Conv(32,3,1) Conv(32,3,1) Pool(2,2) Conv(64,3,1) Pool(2,2) Conv(128,3,1) Pool(2,2) "
+        "Dense(128) Dropout(0.25) Softmax(4)"
     )
     answers = {"filters1": 16, "filters2": 96, "filters3": 256, "kernel": 5, "dense": 64, "dropout": 0.4}
     point = TuningSpace(Candidate(winner), configure({"preset": "bayespaper"}).tune).complete(
@@ -100,7 +102,8 @@ def test_the_bayes_preset_tunes_its_eight_values():
     assert len(point.steps) == 8
     assert dict(point.candidate.recipe) == {"rate": 1e-4, "weight_decay": 1e-3}
     assert str(point.candidate.architecture) == (
-        "Conv(16,5,1) Conv(16,5,1) Pool(2,2) Conv(96,5,1) Pool(2,2) Conv(256,5,1) Pool(2,2) Dense(64) Dropout(0.4) Softmax(4)"
+        "Conv(16,5,1) Conv(16,5,1) Pool(2,2) Conv(96,5,1) Pool(2,2) Conv(256,5,1) Pool(2,2) "
+        "Dense(64) Dropout(0.4) Softmax(4)"
     )
 
 

@@ -13,7 +13,7 @@ RESAMPLES = 1000
 
 def softmax(logits: np.ndarray) -> np.ndarray:
     odds = np.exp(logits - logits.max(-1, keepdims=True))
-    return np.asarray(odds / odds.sum(-1, keepdims=True))
+    return odds / odds.sum(-1, keepdims=True)
 
 
 def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
@@ -75,13 +75,13 @@ def score(probabilities: np.ndarray, labels: np.ndarray, metric: str) -> float:
 
 def _weights(labels: np.ndarray, metric: str) -> np.ndarray:
     weights = np.ones(len(labels)) if metric == "accuracy" else 1 / np.bincount(labels)[labels]
-    return np.asarray(weights / weights.sum())
+    return weights / weights.sum()
 
 
 def brier_losses(probabilities: np.ndarray, labels: np.ndarray, metric: str) -> np.ndarray:
     """Each image's share of the Brier loss, from 0 to 1 in all. Classes count alike unless the metric is accuracy."""
     squared = (probabilities**2).sum(1) - 2 * probabilities[np.arange(len(labels)), labels] + 1
-    return np.asarray(_weights(labels, metric) * squared / 2)
+    return _weights(labels, metric) * squared / 2
 
 
 def sharpness(logits: np.ndarray, labels: np.ndarray, metric: str = "accuracy") -> float:

@@ -29,7 +29,8 @@ MAX_CHANNELS = 256
 ORDINARY_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF", "JPEG2000")
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
-A, B = TypeVar("A"), TypeVar("B")
+A = TypeVar("A")
+B = TypeVar("B")
 
 
 class Unreadable(ValueError):
@@ -354,7 +355,7 @@ def in_parallel(work: Callable[[A], B], items: Iterable[A], chunk: int) -> Itera
     with ThreadPoolExecutor(CORES) as threads:
         try:
             while part := list(islice(remaining, chunk)):
-                ahead.append(threads.submit(list, map(work, part)))
+                ahead.append(threads.submit(lambda part: list(map(work, part)), part))
                 if len(ahead) > 2 * CORES:
                     yield ahead.popleft().result()
             while ahead:

@@ -115,4 +115,5 @@ class Store:
 
 
 def trial_from(record: dict[str, Any]) -> Trial:
-    return Trial(**record | {"fidelity": Fidelity(**record["fidelity"]), "result": Result(**record["result"])})
+    parts: dict[str, Any] = {"fidelity": Fidelity(**record["fidelity"]), "result": Result(**record["result"])}
+    return Trial(**record | parts)

@@ -54,7 +54,7 @@ class Model:
         from convsmith.data.listing import Entry, Skipped
 
         channels = self._runtime.layout.channels
-        shape = getattr(images, "shape", ())
+        shape: tuple[int, ...] = getattr(images, "shape", ())
         one_array = len(shape) == 2 or (len(shape) == 3 and (shape[2] in (1, 3, channels) or 1 < shape[0] == channels))
         alone = one_array or isinstance(images, str | os.PathLike) or hasattr(images, "getexif")
         sources = image_sources([images] if alone else images, "the images", channels)

@@ -8,7 +8,8 @@ from convsmith.core.config import Config, checked
 from convsmith.core.errors import InputError
 from convsmith.core.ranges import Range
 from convsmith.spaces.table import TableSpace
-from convsmith.strategies import Strategy, strategy_named
+from convsmith.strategies import strategy_named
+from convsmith.strategies.base import Strategy
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,10 @@ def list_arrays(parts: list[Arrays], place: object, channels: int | None = None)
         check_count(len(listing.entries) + len(images), place)
         names = [_names(values, len(images), place, what) for what, values in (("labels", labels), ("groups", groups))]
         rows = zip(image_sources(images, place, channels), *names, strict=True)
-        listing.entries += [Entry(str(i), *row, split) for i, row in enumerate(rows, len(listing.entries))]
+        listing.entries += [
+            Entry(str(i), source, label, group, split)
+            for i, (source, label, group) in enumerate(rows, len(listing.entries))
+        ]
     if not listing.entries:
         raise InputError(f"{place}: it holds no images")
     return listing

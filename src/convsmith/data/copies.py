@@ -38,7 +38,7 @@ def find_copies(pixels: np.ndarray, rows: np.ndarray, sizes: list[tuple[int, int
 def _averaging(side: int) -> np.ndarray:
     """The matrix that shrinks a side to the thumbnail's by area."""
     fine = np.eye(side, dtype=np.float32).repeat(_THUMBNAIL, 0)
-    return np.asarray(fine.reshape(_THUMBNAIL, side, side).mean(1))
+    return fine.reshape(_THUMBNAIL, side, side).mean(1)
 
 
 def _grey_weights(channels: int) -> np.ndarray:
@@ -83,7 +83,7 @@ def _suspects(points: np.ndarray) -> Iterator[tuple[int, int, np.ndarray]]:
 def _blurred(images: np.ndarray) -> np.ndarray:
     padded = np.pad(images, [(0, 0), (1, 1), (1, 1)] + [(0, 0)] * (images.ndim - 3), "edge")
     rows = padded[:, :-2] + padded[:, 1:-1] + padded[:, 2:]
-    return np.asarray((rows[:, :, :-2] + rows[:, :, 1:-1] + rows[:, :, 2:]) / 9)
+    return (rows[:, :, :-2] + rows[:, :, 1:-1] + rows[:, :, 2:]) / 9
 
 
 def _likeness(grey: np.ndarray) -> float:

@@ -26,7 +26,7 @@ def clusters_of(count: int, links: list[tuple[int, int]]) -> np.ndarray:
     from scipy.sparse.csgraph import connected_components
 
     graph = coo_array((np.ones(len(links)), tuple(np.array(links).T)), shape=(count, count))
-    return np.asarray(connected_components(graph, directed=False)[1])
+    return connected_components(graph, directed=False)[1]
 
 
 def deal(labels: np.ndarray, clusters: np.ndarray, shares: Sequence[float], rng: np.random.Generator) -> np.ndarray:
@@ -42,7 +42,7 @@ def deal(labels: np.ndarray, clusters: np.ndarray, shares: Sequence[float], rng:
     held = [[0] * len(totals) for _ in shares]
     # Clusters too large for a small part go first, while there is room. Then the scarcest classes.
     oversize = sizes * (sizes > min(shares[part] for part in parts) * len(labels))
-    order = np.lexsort((rng.random(len(sizes)), [undealt[label] for label in rarest], -oversize))
+    order = np.lexsort((rng.random(len(sizes)), np.array([undealt[label] for label in rarest]), -oversize))
 
     def need(part: int, content: dict[int, int]) -> float:
         filled = (n * (held[part][label] + n / 2) / totals[label] for label, n in content.items())
@@ -59,7 +59,7 @@ def deal(labels: np.ndarray, clusters: np.ndarray, shares: Sequence[float], rng:
         for label, count in content.items():
             held[part][label] += count
             undealt[label] -= 1
-    return np.asarray(dealt[members])
+    return dealt[members]
 
 
 def assign(
@@ -99,4 +99,4 @@ def evenly_shuffled(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     by_class = shuffled[labels[shuffled].argsort(kind="stable")]
     counts = np.bincount(labels)
     rank = np.arange(len(labels)) - np.repeat(np.cumsum(counts) - counts, counts)
-    return np.asarray(by_class[(rank / np.repeat(counts, counts)).argsort(kind="stable")])
+    return by_class[(rank / np.repeat(counts, counts)).argsort(kind="stable")]

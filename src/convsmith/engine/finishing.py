@@ -148,7 +148,7 @@ class Finisher:
         backbone = BACKBONES[layer.name]
         sides = [side for side in backbone.sides if side <= max(168, 2 * side_of(shape))]
         rungs = [(layer.name, side) for side in sides]
-        if backbone.larger in self.setting.backbones:
+        if backbone.larger and backbone.larger in self.setting.backbones:
             rungs += [(backbone.larger, side) for side in sides if side >= 140]
         head = found.architecture.layers[-1]
         return [

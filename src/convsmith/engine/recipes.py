@@ -38,5 +38,5 @@ def recipe_for(
 
 def usual_ranges(recipe: dict[str, Any], pretrained: bool) -> Ranges:
     rate = Range(recipe["rate"] / 2.5, recipe["rate"] * 2.5, log=True)
-    ranges = {"rate": rate, "label_smoothing": (0.1, 0.2, 0.3), "contrast": (0.0, 0.2, 0.4)}
+    ranges: Ranges = {"rate": rate, "label_smoothing": (0.1, 0.2, 0.3), "contrast": (0.0, 0.2, 0.4)}
     return ranges if pretrained else {"width": (1.0, 1.5), **ranges}

@@ -93,7 +93,8 @@ def _write_onnx(predictor: Predictor, example: np.ndarray, path: Path) -> None:
         )
     assert program is not None
     graph = program.model.graph
-    for part in (program.model, graph, *graph, *graph.inputs, *graph.initializers.values()):
+    parts: list[Any] = [program.model, graph, *graph, *graph.inputs, *graph.initializers.values()]
+    for part in parts:
         part.metadata_props.clear()  # it holds this machine's paths
     program.save(path, external_data=False)
 

@@ -41,8 +41,7 @@ class Backbone(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         images = images * self.gain + self.offset
         if not self._transformer:
-            pooled: Tensor = self.body(images)[0].mean((2, 3), keepdim=True)
-            return pooled
+            return self.body(images)[0].mean((2, 3), keepdim=True)
         tokens = self.body.forward_features(images)
         return torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1)[..., None, None]
 

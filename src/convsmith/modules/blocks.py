@@ -13,8 +13,7 @@ class Residual(nn.Module):
         self.shortcut = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.shortcut(x) + self.body(x)
-        return out
+        return self.shortcut(x) + self.body(x)
 
 
 class Parallel(nn.ModuleList):

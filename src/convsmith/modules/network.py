@@ -27,8 +27,7 @@ class Network(nn.Module):
         return self.classify(self.resize(images))
 
     def classify(self, images: Tensor) -> Tensor:
-        logits: Tensor = self.layers(images).flatten(1)
-        return logits
+        return self.layers(images).flatten(1)
 
     def _chain(self, chain: L.Chain, shape: L.Shape) -> nn.Sequential:
         modules = nn.Sequential()

@@ -158,10 +158,8 @@ def _roc_curves(probabilities: np.ndarray, labels: np.ndarray) -> Iterator[tuple
 def roc(axes: Axes, probabilities: np.ndarray, labels: np.ndarray, classes: list[str]) -> None:
     curves = list(_roc_curves(probabilities, labels))[:100]
     few = len(curves) <= 10
-    lines = [
-        axes.plot(x, y, drawstyle="steps-pre", **({} if few else {"color": _INK, "alpha": 0.2}))[0]
-        for _, x, y in curves
-    ]
+    colour, alpha = (None, 1.0) if few else (_INK, 0.2)
+    lines = [axes.plot(x, y, drawstyle="steps-pre", color=colour, alpha=alpha)[0] for _, x, y in curves]
     axes.plot([0, 1], [0, 1], ":", color="grey")
     axes.set(xlabel="false positive rate", ylabel="true positive rate")
     if few:

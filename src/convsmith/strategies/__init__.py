@@ -22,5 +22,4 @@ def strategy_named(name: str) -> type[Strategy]:
     if name not in STRATEGIES:
         raise InputError(f"--strategy: '{name}' is unknown. {suggestion(name, STRATEGIES)}")
     module, _, kind = STRATEGIES[name].partition(".")
-    strategy: type[Strategy] = getattr(import_module(f"{__name__}.{module}"), kind)
-    return strategy
+    return getattr(import_module(f"{__name__}.{module}"), kind)

@@ -95,7 +95,7 @@ class Strategy(ABC):
         """The first `count` results' ranks among themselves, between 0 and 1. Ties share a rank."""
         scores = np.array([score for _, score in self.results[:count]])
         ordered = np.sort(scores)
-        return np.asarray((ordered.searchsorted(scores) + ordered.searchsorted(scores, "right")) / (2 * len(scores)))
+        return (ordered.searchsorted(scores) + ordered.searchsorted(scores, "right")) / (2 * len(scores))
 
     def best(self, count: int) -> list[Point[Any]]:
         return [point for point, _ in sorted(self.results, key=lambda result: -result[1])[:count]]

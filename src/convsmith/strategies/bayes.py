@@ -24,8 +24,8 @@ def acquisition(settings: Bayes, gain: np.ndarray, deviation: np.ndarray) -> np.
     if settings.acquisition == "ucb":
         return gain + settings.exploration * deviation
     if settings.acquisition == "pi":
-        return np.asarray(ndtr(z))
-    return np.asarray(gain * ndtr(z) + deviation * np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi))
+        return ndtr(z)
+    return gain * ndtr(z) + deviation * np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi)
 
 
 class ModelBased(Strategy):

@@ -100,7 +100,7 @@ class _Recurrent(Strategy):
             for _ in range(self.updates if self.results[0][0].steps else 0):
                 self._optimiser.zero_grad()
                 with torch.enable_grad():
-                    self.loss(ranks, rng).backward()  # type: ignore[no-untyped-call]
+                    self.loss(ranks, rng).backward()
                 self._optimiser.step()
 
 

@@ -56,7 +56,7 @@ def _spread(ranks: np.ndarray, most: int) -> np.ndarray:
 
 def _targets(ranks: np.ndarray) -> np.ndarray:
     """Mean 0 and variance 1. Ranks, since a few failed networks would otherwise be all that the model sees."""
-    return np.asarray((ranks - 0.5) * math.sqrt(12))
+    return (ranks - 0.5) * math.sqrt(12)
 
 
 class Surrogate:

@@ -12,7 +12,7 @@ _WARM_UP_STEPS = 3
 @cache
 def _stream() -> torch.cuda.Stream:
     """One for the process. A worker has one graph alive at a time, so none frees another's workspace."""
-    return torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream()
 
 
 class Graphed:

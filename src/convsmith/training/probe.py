@@ -64,7 +64,7 @@ def _reading_order(pool: Pool, most_val: int | None) -> np.ndarray:
     counts = np.bincount(pool.labels[train])[pool.labels[train]]
     train = train[(np.arange(len(train)) * np.sqrt(counts)).argsort(kind="stable")]
     turns = np.concatenate([3 * np.arange(len(val)), np.arange(len(train))])
-    return np.asarray(np.concatenate([val, train])[turns.argsort(kind="stable")])
+    return np.concatenate([val, train])[turns.argsort(kind="stable")]
 
 
 @torch.no_grad()
@@ -98,8 +98,8 @@ def _logistic(features: Tensor, labels: Tensor, class_weights: Tensor, penalty: 
         head.grad = None
         logits = F.linear(features, head[:, :-1], head[:, -1])
         total = F.cross_entropy(logits, labels, class_weights) + penalty / 2 * head[:, :-1].square().sum()
-        total.backward()  # type: ignore[no-untyped-call]
+        total.backward()
         return total.detach()
 
-    solver.step(loss)  # type: ignore[no-untyped-call]
+    solver.step(loss)
     return head.detach()

@@ -87,7 +87,7 @@ class Trainer:
         with autocast(self.recipe.precision):
             logits = self.network.classify(images).float()
         loss = F.cross_entropy(logits, self._labels[places], label_smoothing=self.recipe.label_smoothing)
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         self._optimiser.step()
         self._loss_sum += loss.detach()
 
