@@ -31,6 +31,7 @@ class Result:
     state: State = "running"
     score: float | None = None  # the run's metric, on validation images
     merit: float | None = None  # what trials are ranked by
+    scored_on: int = 0  # validation images
     seconds: float = 0.0
     images: int = 0  # trained on, counting repeats
     images_per_second: float = 0.0

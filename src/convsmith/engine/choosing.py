@@ -18,13 +18,14 @@ class Choice:
 
 
 def combined(trials: list[Trial], ledger: Ledger, setting: Setting) -> Choice:
-    """Calibrate each member, give each family the same say, and calibrate the whole."""
+    """Calibrate each member, give each family a say that falls with its error, and calibrate the whole."""
     count = min(len(ledger.logits(trial)) for trial in trials)
     labels, logits = setting.pool.labels[:count], [ledger.logits(trial)[:count].astype(np.float64) for trial in trials]
     families = [trial.family for trial in trials]
+    says = np.array([1 / (max(1 - trial.merit, 0) + 0.01) ** 2 / families.count(trial.family) for trial in trials])
     scales = [
-        metrics.sharpness(own, labels, setting.metric) / families.count(family) / len(set(families))
-        for own, family in zip(logits, families, strict=True)
+        float(say * metrics.sharpness(own, labels, setting.metric))
+        for own, say in zip(logits, says / says.sum(), strict=True)
     ]
     total = np.tensordot(scales, logits, 1)
     overall = metrics.sharpness(total, labels, setting.metric)

@@ -47,7 +47,7 @@ class Costs:
         architecture = Architecture.parse(trial.architecture)
         tracing = 1.8 if architecture.backbone else 0.25 + 0.015 * len(list(architecture))
         latency = self.latency(architecture, trial.macs, len(trial.views))
-        return self.machine.python_slowness * (tracing + trial.params * 3e-8) + latency * (
+        return self.machine.python_slowness * (tracing + trial.params * 6.5e-8) + latency * (
             6 + self.test_images / self.cores
         )
 

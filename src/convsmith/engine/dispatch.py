@@ -19,13 +19,14 @@ TRAIN = "convsmith.training.trial:run_trial"
 _TICK_SECONDS = 0.25
 _SAVE_CLOCK_SECONDS = 1.0
 _HOPELESS_FAILURES = 12
+_GRACE_SECONDS = 30  # before a silent worker counts as hung
 
 
 @dataclass
 class _Flight:
     trial: Trial
-    deadline: float | None
-    attempt: Trial  # as sent: a retry may have a smaller batch
+    cut_off: float | None  # the stage's
+    ends: float | None = None  # set when a worker first takes it up
     retried: bool = False
 
 
@@ -61,8 +62,7 @@ class Dispatcher:
                     trial = self.ledger.add(replace(fresh, round=self.round.number))
                 else:
                     break
-                ends = [deadline, trial.fidelity.seconds and self.clock() + trial.fidelity.seconds]
-                self._send(_Flight(trial, min(filter(None, ends), default=None), trial))
+                self._send(_Flight(trial, deadline))
             if not self._flights:
                 return
             self.tick(stage)
@@ -74,15 +74,21 @@ class Dispatcher:
         return self._flights[future].trial.id
 
     def _send(self, flight: _Flight) -> None:
-        seconds = None if flight.deadline is None else max(flight.deadline - self.clock(), 1e-3)
-        trial = replace(flight.attempt, fidelity=replace(flight.attempt.fidelity, seconds=seconds))
-        job = self.assign(trial)
+        self._flights[self.crew.submit(lambda: self._task(flight))] = flight
+
+    def _task(self, flight: _Flight) -> Task:
+        """Made when a worker is free, so that time spent waiting for one is neither lost nor added."""
+        trial, now = flight.trial, self.clock()
+        ends = (flight.ends, flight.cut_off, trial.fidelity.seconds and now + trial.fidelity.seconds)
+        flight.ends = min(filter(None, ends), default=None)
+        seconds = None if flight.ends is None else max(flight.ends - now, 1e-3)
+        job = self.assign(replace(trial, fidelity=replace(trial.fidelity, seconds=seconds)))
         if (checkpoint := self.ledger.store.trial_file(trial.id, "checkpoint")).exists():
             job = replace(job, checkpoint=checkpoint.read_bytes())
         expected = seconds or 5 * self.expected_seconds(trial)
         if trial.family != "frozen" and trial.fidelity.folds == 1:
             expected = min(expected, 2 * job.pause_after)
-        self._flights[self.crew.submit(Task(self.function, (self.pool, job), timeout=2 * expected + 30))] = flight
+        return Task(self.function, (self.pool, job), timeout=2 * expected + _GRACE_SECONDS)
 
     def _receive(self, future: Future[Any]) -> Trial | None:
         flight = self._flights.pop(future)
@@ -97,21 +103,18 @@ class Dispatcher:
             write_atomically(self.ledger.store.trial_file(flight.trial.id, "checkpoint"), outcome.checkpoint)
             self._send(replace(flight, retried=False))
             return None
-        trial = self.ledger.close(replace(flight.trial, recipe=flight.attempt.recipe), outcome, self.clock())
+        trial = self.ledger.close(flight.trial, outcome, self.clock())
         self.listener.finished(trial)
         if self.ledger.best is None and self.ledger.results >= _HOPELESS_FAILURES:
             raise every_trial_failed(self.ledger)
         return trial
 
     def _retry(self, flight: _Flight, error: WorkerLostError) -> None:
-        trial = flight.attempt
+        trial = flight.trial
         self.listener.note(f"Trial {trial.id}: {error}. Trying it once more on a new worker.")
         if error.out_of_memory and not self.ledger.store.trial_file(trial.id, "checkpoint").exists():
             trial = replace(trial, recipe=trial.recipe | {"batch": max(2, trial.recipe["batch"] // 2)})
-        deadline = flight.deadline
-        if trial.stage != "finish" and trial.fidelity.seconds:  # it gets its time again, if the round has that
-            deadline = min(self.clock() + trial.fidelity.seconds, self.round.end or self.clock())
-        self._send(_Flight(flight.trial, deadline, trial, retried=True))
+        self._send(_Flight(trial, flight.cut_off, retried=True))
 
     def tick(self, stage: str) -> None:
         now = self.clock()

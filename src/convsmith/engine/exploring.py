@@ -3,6 +3,8 @@
 import math
 from dataclasses import replace
 
+from convsmith.core.architecture import Architecture
+from convsmith.core.backbones import BACKBONES
 from convsmith.core.errors import InputError
 from convsmith.core.trial import Fidelity, Stage, Trial
 from convsmith.data.splits import FOLDS
@@ -20,19 +22,32 @@ from convsmith.strategies.base import Strategy
 
 _CONTENDING = 1.6  # a family stays in the race while its error is within this factor of the best
 _FEWEST_IMAGES = 1200  # that a find trial must be able to train on, or it says nothing
-_FEWEST_FEATURES = 150
+_FEWEST_FEATURES = 80  # a frozen backbone always reads 200, so it may take 2.5 times as long as the others
 _SMALL_VALIDATION = 300  # below this, the tune stage cross-validates if it can afford to
+
+
+def _outlook(trial: Trial) -> float:
+    """Its error, discounted for a frozen transformer: short trials starve it, and it gains most from the finish."""
+    layer = Architecture.parse(trial.architecture).backbone if trial.family == "frozen" else None
+    return (1 - trial.merit) * (0.6 if layer and BACKBONES[layer.name].patch else 1)
+
+
+def _cautious_error(trial: Trial) -> float:
+    """One standard error worse than it scored, so that luck on a few images doesn't end the race."""
+    error = min(max(1 - trial.merit, 0.0), 1.0)
+    return error + math.sqrt(error * (1 - error) / max(trial.result.scored_on, 1))
 
 
 def contenders(ledger: Ledger) -> list[Trial]:
     """The best find trial of each family that may still win, best first."""
     best: dict[str, Trial] = {}
-    for trial in sorted(filter(lambda t: t.scored, ledger.of("find")), key=lambda t: -t.merit):
+    for trial in sorted(filter(lambda t: t.scored, ledger.of("find")), key=_outlook):
         best.setdefault(trial.family, trial)
     if not best:
         raise every_trial_failed(ledger)
-    least_error = max(0.0, 1 - max(trial.merit for trial in best.values()))
-    return [trial for trial in best.values() if 1 - trial.merit <= _CONTENDING * least_error + 0.01]
+    least_error = min(map(_cautious_error, best.values()))
+    close = [trial for trial in best.values() if 1 - trial.merit <= _CONTENDING * least_error + 0.01]
+    return sorted(close, key=lambda trial: -trial.merit)
 
 
 def symmetries(ledger: Ledger) -> list[str]:

@@ -25,6 +25,7 @@ class Backbone(nn.Module):
         self._transformer = bool(about.patch)
         self.body: Any
         if self._transformer:
+            options["weight_init"] = "skip"  # it takes seconds, and stored weights replace it anyway
             self.body = timm.create_model(about.timm_name, num_classes=0, img_size=tuple(shape[1:]), **options)
             self.body.blocks = self.body.blocks[: layer.depth]
         else:

@@ -17,4 +17,14 @@ class Limited(Space[T]):
         return self._space.allows(candidate) and self._fits(candidate)
 
     def starts(self) -> Sequence[Mapping[str, Any]]:
-        return self._space.starts()
+        return [self._shrunk(start) for start in self._space.starts()]
+
+    def _shrunk(self, start: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A start that breaks a limit is narrowed, or failing that given fewer pixels, until it fits."""
+        point = self.complete(start)
+        sizes = [step for name in ("width", "resolution") for step in point.steps if step[0].name.endswith(name)]
+        smaller = [
+            {decision.name: option} for decision, value in sizes for option in decision.options[::-1] if option < value
+        ]
+        tries = ({**start, **change} for change in ({}, *smaller))
+        return next((answers for answers in tries if self.allows(self.complete(answers).candidate)), start)

@@ -35,7 +35,7 @@ class PretrainedSpace(NetworkSpace):
         """Frozen transformer features, and a fine-tuned CNN: each wins on some kinds of image."""
         small = side_of(self.problem.shape) <= 64
         wanted = [
-            ("dinov2_small", 84 if small else 112, 0.0),
+            ("dinov2_small", 112, 0.0),
             ("convnext_atto", 64 if small else 96, 1.0),
             ("resnet18", 64 if small else 96, 1.0),
             ("mobilenetv3", 96 if small else 128, 0.0),

@@ -55,15 +55,19 @@ def fit_probe(pool: Pool, job: Assignment, deadline: float | None) -> tuple[dict
 
 
 def _fewest_images(pool: Pool) -> int:
-    return max(32, 3 * pool.problem.classes)
+    """Read even if the time has run out: with fewer, the score would be mostly chance."""
+    return max(200, 5 * pool.problem.classes)
 
 
 def _reading_order(pool: Pool, most_val: int | None) -> np.ndarray:
-    """Time may run out anywhere, so one in four is a validation image, and rare classes come early."""
+    """Time may run out anywhere, so validation images are mixed in from the start, and rare classes come early."""
     val, train = np.flatnonzero(pool.folds == 0)[:most_val], np.flatnonzero(pool.folds > 0)
     counts = np.bincount(pool.labels[train])[pool.labels[train]]
     train = train[(np.arange(len(train)) * np.sqrt(counts)).argsort(kind="stable")]
-    turns = np.concatenate([3 * np.arange(len(val)), np.arange(len(train))])
+    val_turns = np.arange(len(val))
+    turns = np.concatenate(
+        [np.maximum(1.5 * val_turns, 4 * val_turns - 200), np.arange(len(train))]
+    )  # 2 in 5, then 1 in 5
     return np.concatenate([val, train])[turns.argsort(kind="stable")]
 
 
@@ -72,7 +76,7 @@ def _features(network: Network, pool: Pool, order: np.ndarray, recipe: Recipe, d
     precision = torch.bfloat16 if recipe.precision == "auto" and has_bfloat16() else torch.float32
     body: nn.Module = network.layers[:-1].to(device(), precision, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
     images = images_of(pool, network.shape)
-    batch = 256 if device().type == "cuda" else max(4, 2**18 * torch.get_num_threads() // network.shape.area)
+    batch = 256 if device().type == "cuda" else max(4, 2**17 * torch.get_num_threads() // network.shape.area)
     parts: list[Tensor] = []
     least, done = _fewest_images(pool), 0
     for places in torch.from_numpy(order).to(device()).split(batch):

@@ -35,7 +35,7 @@ def run_trial(pool: Pool, job: Assignment) -> Outcome:
 def _scored(logits: np.ndarray, labels: np.ndarray, job: Assignment) -> Result:
     score = metrics.score(metrics.softmax(logits.astype(np.float64)), labels, job.metric)
     merit = metrics.merit(logits, labels, job.metric) if job.smooth_score else score
-    return Result("done", score, merit - job.handicap)
+    return Result("done", score, merit - job.handicap, len(labels))
 
 
 def _sets_record(result: Result, job: Assignment) -> bool:

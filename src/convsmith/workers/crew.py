@@ -1,6 +1,6 @@
 """A set of replaceable workers behind one `submit`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
 from threading import Lock, Thread
@@ -26,7 +26,7 @@ class Crew:
         self.ready: Future[Any] = Future()
         self._warm_up = warm_up
         self._workers: list[Worker] = []
-        self._waiting: SimpleQueue[tuple[Task, Future[Any]] | None] = SimpleQueue()
+        self._waiting: SimpleQueue[tuple[Task | Callable[[], Task], Future[Any]] | None] = SimpleQueue()
         self._lock, self._closed = Lock(), False
         self.add(workers)
 
@@ -39,7 +39,8 @@ class Crew:
             self._workers.append(worker)
             Thread(target=self._serve, args=(worker,), daemon=True).start()
 
-    def submit(self, task: Task) -> Future[Any]:
+    def submit(self, task: Task | Callable[[], Task]) -> Future[Any]:
+        """A function is called for its task when a worker is free."""
         future: Future[Any] = Future()
         self._waiting.put((task, future))
         return future
@@ -49,7 +50,7 @@ class Crew:
         while not self._closed and (item := self._waiting.get()):
             task, future = item
             try:
-                future.set_result(worker.call(task).unwrap())
+                future.set_result(worker.call(task() if callable(task) else task).unwrap())
             except Exception as error:
                 future.set_exception(error)
                 if isinstance(error, WorkerLostError) and self._replace(worker):

@@ -1,0 +1,68 @@
+"""The examples of the README and the manual run as they are printed, with short plans."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import typer
+from support import QUICK, class_folders
+
+from convsmith.api import running
+from convsmith.cli.app import app
+from convsmith.core.config import Config
+from convsmith.engine.presets import configure
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+@pytest.fixture
+def workplace(tmp_path, monkeypatch):
+    """A user's folder, in which every search is cut short."""
+    class_folders(tmp_path / "photos")
+    class_folders(tmp_path / "new-photos", seed=1)
+    shutil.copy(tmp_path / "new-photos/red/r0.png", tmp_path / "a.jpg")
+    monkeypatch.chdir(tmp_path)
+    plan = QUICK["plan"] | {"finish_epochs": 5}
+    monkeypatch.setattr(running, "configure", lambda given: configure(given | QUICK | {"budget": None, "plan": plan}))
+    return tmp_path
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_python_examples(page, workplace, capsys):
+    for code in blocks(page, "python"):
+        exec(code, {})
+    assert capsys.readouterr().out and (workplace / "run/report.html").exists()
+
+
+def test_the_readmes_commands(workplace):
+    lines = [line for block in blocks(PAGES[0], "sh") for line in block.splitlines() if line.startswith("convsmith ")]
+    for line in lines:
+        assert not app(shlex.split(line, comments=True)[1:], standalone_mode=False), line
+    assert len((workplace / "predictions.csv").read_text().splitlines()) == 41
+
+
+def test_the_reference_lists_every_option_and_setting():
+    reference = (ROOT / "docs/reference.md").read_text("utf-8")
+    commands = typer.main.get_command(app).commands
+    names = [
+        name for command in commands.values() for option in command.params for name in option.opts if name[0] == "-"
+    ]
+    for field in Config.model_fields.values():
+        names += getattr(field.annotation, "model_fields", ())
+    assert [name for name in [*commands, *names] if not re.search(rf"[` ]{name}[` ]", reference)] == []
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            path = page.parent / target if target else page
+            assert path.exists(), (page.name, target)
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE) if anchor else [""]
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page.name, anchor)
