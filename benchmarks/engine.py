@@ -41,7 +41,7 @@ def made_up_score(answers):
 
 def sleep(seconds, job):
     time.sleep(seconds := seconds * random.uniform(0.8, 1.2))
-    return Outcome(Result("done", score := made_up_score(job.trial.answers), score, seconds))
+    return Outcome(Result("done", score := made_up_score(job.trial.answers), score, seconds=seconds))
 
 
 def sleepers(space, trials, workers, seconds, **options):

@@ -52,7 +52,7 @@ def test_train_from_a_script_with_no_main_guard(tmp_path):
     (tmp_path / "script.py").write_text(
         "import convsmith\nprint('once')\n"
         "network = 'Conv(8,3,1) Pool(3,2) Softmax(2)'\n"
-        "run = convsmith.train(network, 'data', 'run', trials=1, plan={'finish_epochs': 30})\n"
+        "run = convsmith.train(network, 'data', 'run', trials=8, plan={'finish_epochs': 30, 'tune_epochs': 2})\n"
         "print(run.best['architecture'], run.best['params'], run.best['test']['accuracy'])"
     )
     lines = subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, text=True).splitlines()

@@ -27,9 +27,9 @@ from convsmith.core.errors import InputError, RunError
 from convsmith.data.changes import first_change
 from convsmith.data.dataset import INDEX, Dataset
 from convsmith.data.preparation import list_all, prepare
+from convsmith.engine.opening import opened
 from convsmith.engine.presets import CUSTOM, configure
 from convsmith.engine.progress import Clock, Listener, Round
-from convsmith.engine.session import opened
 from convsmith.runtime import CORES
 from convsmith.store import DATABASE, Store
 from convsmith.strategies import strategy_named

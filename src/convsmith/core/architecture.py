@@ -91,7 +91,7 @@ class Architecture:
 
 def round_width(filters: float) -> int:
     """Vector units and tensor cores are fastest on multiples of 16, or failing that 8."""
-    step = 16 if filters >= 48 else 8
+    step = 16 if filters >= 28 else 8
     return max(8, step * round(filters / step))
 
 

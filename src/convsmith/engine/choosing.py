@@ -63,6 +63,6 @@ def choose(ledger: Ledger, setting: Setting) -> Choice:
     if leaders:  # a finish can go wrong, or be cut short. The leader's score is flattered by having been picked.
         fallback = combined(leaders[:1], ledger, setting)
         gap, error = _loss_gap(choice, fallback, setting)
-        if gap > max(2.5 * error, 0.01):
+        if gap > (0 if choice.trials[0].result.state == "stopped" else max(2.5 * error, 0.01)):
             return fallback
     return choice

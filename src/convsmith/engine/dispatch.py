@@ -56,13 +56,16 @@ class Dispatcher:
         unfinished = [trial for trial in self.ledger.of(stage, self.round.number) if trial.result.state == "running"]
         while True:
             while len(self._flights) < (lanes or len(self.crew)):
+                cut_off = deadline
                 if unfinished:
                     trial = unfinished.pop(0)
+                    if stage != "finish" and trial.fidelity.seconds:  # starting up again used the stage's time
+                        cut_off = self.round.end
                 elif fresh := next_trial():
                     trial = self.ledger.add(replace(fresh, round=self.round.number))
                 else:
                     break
-                self._send(_Flight(trial, deadline))
+                self._send(_Flight(trial, cut_off))
             if not self._flights:
                 return
             self.tick(stage)

@@ -21,6 +21,8 @@ from convsmith.spaces.tuning import TuningSpace
 from convsmith.strategies.base import Strategy
 
 _CONTENDING = 1.6  # a family stays in the race while its error is within this factor of the best
+_STILL_CONTENDING = 1.25
+_HEAD_START = 0.12  # of its error
 _FEWEST_IMAGES = 1200  # that a find trial must be able to train on, or it says nothing
 _FEWEST_FEATURES = 80  # a frozen backbone always reads 200, so it may take 2.5 times as long as the others
 _SMALL_VALIDATION = 300  # below this, the tune stage cross-validates if it can afford to
@@ -61,12 +63,8 @@ class Explorer:
         self, setting: Setting, dispatcher: Dispatcher, space: Space[Candidate], strategy: type[Strategy], began: float
     ) -> None:
         """`began` is when this round's first trial could start."""
-        self.setting, self.dispatcher, self.ledger, self.round = (
-            setting,
-            dispatcher,
-            dispatcher.ledger,
-            dispatcher.round,
-        )
+        self.setting, self.dispatcher = setting, dispatcher
+        self.ledger, self.round = dispatcher.ledger, dispatcher.round
         self._space, self._strategy, self._began = space, strategy, began
         plan, problem = setting.config.plan, setting.pool.problem
         modern = ModernSpace(problem)
@@ -75,9 +73,8 @@ class Explorer:
         if self.round.end is None:
             assert self.round.trials
             self._find_end = self._tune_end = None
-            self._planned = self.round.trials
             self.find_seconds = max(2 * setting.train_images, 10_000) / self._usual_speed
-            self._tunes = round(plan.tune_ratio * self._planned)
+            self._tunes = round(plan.tune_ratio * self.round.trials)
             self._tune_seconds = 3 * self.find_seconds
             return
         usable = max(self.round.end - began - setting.costs.closing, 1e-3)
@@ -85,9 +82,9 @@ class Explorer:
         self._find_end = began + usable * max(plan.find_share, 0.6 * bool(self.round.trials))
         self._tune_end = self._find_end + usable * plan.tune_share
         waves = max(2, round(5.5 * math.sqrt(usable / 100)))
-        self._planned = self.round.trials or waves * setting.workers
-        self.find_seconds = usable * plan.find_share / math.ceil(self._planned / setting.workers)
-        tune_waves = max(1, round(waves / 4))
+        planned = self.round.trials or waves * setting.workers
+        self.find_seconds = usable * plan.find_share / math.ceil(planned / setting.workers)
+        tune_waves = max(1, waves // 4)
         self._tune_seconds = usable * plan.tune_share / tune_waves
         self._tunes = tune_waves * setting.workers * (self._tune_seconds > 1.5 * self.find_seconds)
         if plan.tune_epochs:
@@ -185,6 +182,8 @@ class Explorer:
         waiting = [trial for trial in promoted if trial.id not in done]
         winner = leaders[0]
         ranges = config.tune or usual_ranges(winner.recipe, winner.family != "scratch")
+        if config.architecture:  # the user fixed the network, so only its training is tuned
+            ranges = {name: options for name, options in ranges.items() if name in winner.recipe}
         space = Limited(TuningSpace(candidate_of(winner), ranges), self._fits)
         proposer = Proposer(self._strategy(space, config), self.ledger.of("tune", number))
         start = min(self._find_end or 0, self.dispatcher.clock())
@@ -213,12 +212,23 @@ class Explorer:
         count = 1 if self.setting.config.tune else max(2, math.ceil(tunes * 2 / 3))
         return list(ordered.values())[:count]
 
+    def _standing(self, trial: Trial) -> float:
+        """Short training favours shallow networks, so the strong start keeps its place unless clearly beaten."""
+        start = self.ledger.of("find")[0]
+        if self._space.starts() and trial.architecture == start.architecture:
+            return trial.merit + _HEAD_START * (1 - trial.merit)
+        return trial.merit
+
     def winners(self) -> list[Trial]:
         """What each contending family should finish, best first. Longer training outranks shorter."""
         tuned = [trial for trial in self.ledger.of("tune", self.round.number) if trial.scored]
         chosen = []
         for leader in contenders(self.ledger):
             rivals = [trial for trial in tuned if trial.family == leader.family]
-            rivals += [leader] * (not rivals or not self.setting.config.plan.promote)
-            chosen.append(max(rivals, key=lambda trial: trial.merit))
-        return chosen
+            if not rivals or not self.setting.config.plan.promote:
+                rivals += [leader, *(t for t in self.ledger.of("find")[:1] if t.scored and t.family == leader.family)]
+            chosen.append(max(rivals, key=self._standing))
+        # After longer training a family has less excuse for being behind.
+        bar = _STILL_CONTENDING * min(map(_cautious_error, chosen)) + 0.01
+        kept = [trial for trial in chosen if trial.stage == "find" or 1 - trial.merit <= bar]
+        return kept or chosen

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from itertools import cycle
+from itertools import cycle, islice
 
 from convsmith.core.architecture import Architecture
 from convsmith.core.backbones import BACKBONES
@@ -11,7 +11,8 @@ from convsmith.engine.setting import Setting, candidate_of
 from convsmith.spaces.networks import Candidate, side_of
 from convsmith.spaces.pretrained import backbone_layers
 
-_USUAL_EPOCHS = 16  # with time for more, half of the gain goes to a wider network
+_NARROW_EPOCHS = 3  # with time for more, over half of the gain goes to a wider network
+_PARAMS_AN_IMAGE, _PARAMS_ANYWAY = 250, 300_000  # few images can't fill a very wide network
 _MOST_EPOCHS = {"scratch": 150, "fine-tuned": 25}  # past these, another member gains more
 _FEWEST_STEPS = 30
 _WIDEST = 6.0
@@ -24,6 +25,7 @@ class Finisher:
     setting: Setting
     symmetries: list[str]
     grow: bool
+    spare: Trial | None = None  # out of the race, but worth the time that frozen features can't use
     slowdown: float = 1.0  # measured latency over estimated
 
     def plan(self, winners: list[Trial], seconds: float, most: int) -> list[Trial]:
@@ -36,9 +38,8 @@ class Finisher:
         threads = max(setting.threads, setting.most_threads // lanes)
         free, members = [seconds] * lanes, list[Trial]()
         trained = [trial for trial in winners if trial.family != "frozen"]
-        for place, winner in enumerate(
-            winners + [trial for trial, _ in zip(cycle(trained), range(most), strict=False)]
-        ):
+        extras = list(islice(cycle(trained), most)) or ([self.spare] if self.spare else [])
+        for place, winner in enumerate(winners + extras):
             lane = free.index(max(free))
             if len(members) >= most or (place >= len(winners) and free[lane] < max(0.2 * seconds, 3)):
                 break
@@ -115,9 +116,10 @@ class Finisher:
         factor = 1.0
         if self.grow:
             epochs = seconds * self._speed(winner, found, threads) / self.setting.train_images
-            # Cost goes with the square of the width. Few images can't fill a very wide network.
-            widest = min(_WIDEST, math.sqrt(max(1, 600 * self.setting.train_images / winner.params)))
-            factor = min(max(epochs / _USUAL_EPOCHS, 1) ** 0.3, widest)
+            # Cost and parameters go with the square of the width.
+            most_params = max(_PARAMS_ANYWAY, _PARAMS_AN_IMAGE * self.setting.train_images)
+            widest = min(_WIDEST, math.sqrt(max(1, most_params / winner.params)))
+            factor = min(max(epochs / _NARROW_EPOCHS, 1) ** 0.3, widest)
         while not self._fits(found.architecture.widened(factor)) and factor > 0.1:
             factor *= 0.97
         return found._replace(architecture=found.architecture.widened(factor))

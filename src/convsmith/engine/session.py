@@ -1,36 +1,26 @@
 """One sitting of a run: from wherever it stands to a delivered model."""
 
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from convsmith.core.architecture import Architecture
-from convsmith.core.backbones import BACKBONES
 from convsmith.core.config import Config
-from convsmith.core.errors import InputError, RunError
-from convsmith.core.layers import Pretrained
+from convsmith.core.errors import RunError
 from convsmith.core.trial import Trial
-from convsmith.core.work import Machine, Member, Problem
-from convsmith.data.audit import IMBALANCE
+from convsmith.core.work import Member
 from convsmith.data.dataset import Dataset
-from convsmith.data.splits import TEST
 from convsmith.engine import delivery
 from convsmith.engine.choosing import Choice, choose, combined
-from convsmith.engine.costs import Costs
 from convsmith.engine.dispatch import Dispatcher
-from convsmith.engine.downloads import Downloads
 from convsmith.engine.exploring import Explorer, symmetries
 from convsmith.engine.finishing import Finisher
 from convsmith.engine.ledger import Ledger
-from convsmith.engine.progress import Clock, Listener, Round, Status
 from convsmith.engine.setting import Setting, candidate_of
-from convsmith.engine.staffing import Staff, staffed
-from convsmith.runtime import CORES
+from convsmith.engine.staffing import Staff
 from convsmith.spaces import FROM_SCRATCH
 from convsmith.spaces.base import Space
 from convsmith.spaces.networks import Candidate, FixedSpace, NetworkSpace
@@ -38,7 +28,7 @@ from convsmith.spaces.pretrained import PretrainedSpace, RaceSpace
 from convsmith.spaces.staged import ModernSpace
 from convsmith.store import PREDICTIONS, Store, trial_from
 from convsmith.strategies.base import Strategy
-from convsmith.workers.tasks import Task, TaskError
+from convsmith.workers.tasks import Task, TaskError, WorkerLostError
 
 _UNTIMED_FINISH = 30  # times a find trial, when there is no budget
 _LATENCY_MARGIN = 1.12
@@ -113,7 +103,7 @@ class Session:
         setting, dispatcher, end = self.setting, self.dispatcher, self.dispatcher.round.end
 
         def plan() -> list[dict[str, Any]]:
-            finisher = Finisher(setting, symmetries(self._ledger), grow)
+            finisher = Finisher(setting, symmetries(self._ledger), grow, self._ledger.leaders.get("scratch"))
             for _ in range(5):
                 seconds = (
                     untimed_seconds if end is None else max(end - dispatcher.clock() - setting.costs.closing, 0.01)
@@ -146,13 +136,12 @@ class Session:
         task = Task(
             f"convsmith.export.folder:{function}", (self.setting.pool, members, facts, *arguments), timeout=1800
         )
-        for last_try in (False, True):
-            try:
-                return float(self.dispatcher.wait_for(self.staff.exporters.submit(task), "export"))
-            except TaskError as error:
-                if last_try:
-                    raise RunError(f"the export failed: {error}") from None
-        raise AssertionError
+        try:
+            with suppress(WorkerLostError):  # then once more, on its replacement
+                return self.dispatcher.wait_for(self.staff.exporters.submit(task), "export")
+            return self.dispatcher.wait_for(self.staff.exporters.submit(task), "export")
+        except TaskError as error:
+            raise RunError(f"the export failed: {error}") from None
 
     def _deliver(self, choice: Choice, target: Path) -> dict[str, Any]:
         partial = target.with_name(f".{target.name}.partial")
@@ -172,74 +161,3 @@ class Session:
         finally:
             shutil.rmtree(partial, ignore_errors=True)
         return best
-
-
-@contextmanager
-def opened(
-    store: Store, config: Config, current: Round, clock: Clock, listener: Listener, get_dataset: Callable[[], Dataset]
-) -> Iterator[Session]:
-    """Workers start, and weights download, while the data is decoded."""
-    known = store.get("backbones")
-    wanted = _wanted_backbones(config) if known is None else []
-    downloads = Downloads(wanted) if wanted else None
-    listener.status(Status("read", current.budget))
-    with staffed(config, with_timm=bool(wanted or known)) as staff:
-        dataset = get_dataset()
-        pool = dataset.pool(config.seed)
-        _check_architecture(config, pool.problem)
-        if known is None:
-            store.set(backbones=_available(downloads, wanted, config, listener))
-        if staff.machine().device != store.get("machine", {}).get("device"):
-            store.set(machine=vars(staff.machine()))
-        counts = np.bincount(pool.labels)
-        lopsided = counts.max() >= IMBALANCE * counts[counts > 0].min()
-        store.set(metric=config.metric or ("balanced_accuracy" if lopsided else "accuracy"))
-        costs = Costs(Machine(**store.get("machine")), CORES, len(dataset.rows(TEST)))
-        workers = len(staff.trainers), staff.threads, staff.most_threads
-        setting = Setting(
-            config, store.get("metric"), pool, costs, store.get("backbones"), *workers, current.budget is not None
-        )
-        ledger = Ledger(store)
-        dispatcher = Dispatcher(
-            ledger,
-            staff.trainers,
-            pool,
-            clock,
-            current,
-            listener,
-            assign=lambda trial: setting.assignment(trial, ledger.record_to_beat(trial)),
-            expected_seconds=setting.expected_seconds,
-        )
-        yield Session(store, config, dataset, staff, setting, dispatcher)
-
-
-def _wanted_backbones(config: Config) -> list[str]:
-    if config.architecture:
-        names = [layer.name for layer in Architecture.parse(config.architecture) if isinstance(layer, Pretrained)]
-        if names and not config.pretrained:
-            raise InputError("the architecture has a Pretrained layer, which --no-pretrained forbids")
-        return names
-    if not config.pretrained or config.space not in ("auto", "pretrained"):
-        return []
-    smallest = {name: min(cut.params for cut in backbone.cuts.values()) for name, backbone in BACKBONES.items()}
-    return [name for name, params in smallest.items() if params < (config.max_params or np.inf)]
-
-
-def _available(downloads: Downloads | None, wanted: list[str], config: Config, listener: Listener) -> list[str]:
-    needed = bool(wanted and config.architecture) or config.space == "pretrained"
-    available = downloads.available(None if needed or not config.budget else config.budget / 5) if downloads else []
-    if needed and (not available or (config.architecture and available != wanted)):
-        raise InputError("the pretrained weights aren't cached and can't be downloaded, or are over --max-params")
-    if wanted and not available:
-        listener.note("No pretrained weights are cached or could be downloaded, so the search goes on without them.")
-    elif missing := [name for name in wanted if name not in available]:
-        listener.note(f"Going on without {', '.join(missing)}, which didn't download in time.")
-    return available
-
-
-def _check_architecture(config: Config, problem: Problem) -> None:
-    if config.architecture:
-        architecture = Architecture.parse(config.architecture)
-        architecture.check(problem.shape, problem.classes)
-        if len(architecture.members) > 1:
-            raise InputError("train takes one network: give one member of the Ensemble")

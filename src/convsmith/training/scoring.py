@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from convsmith import metrics
 from convsmith.modules.network import Network
 from convsmith.modules.predictor import averaged
 from convsmith.training.hardware import autocast, device
@@ -47,6 +48,9 @@ def symmetries_of(
     Short trials can't show this by training with and without: augmentation pays only later.
     """
     right = logits.argmax(1) == labels
+    chance = 1 / len(np.unique(labels))
+    if metrics.score(logits, labels, "balanced_accuracy") < chance + 0.1 * (1 - chance):
+        return []  # it has learned too little to tell
 
     def holds(name: str) -> bool:
         still_right = logits_of(network, images, places, transform=_TRANSFORMS[name]).argmax(1) == labels

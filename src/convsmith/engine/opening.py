@@ -1,0 +1,97 @@
+"""Get a session ready: workers, pretrained weights, the data and the machine's speed."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from convsmith.core.architecture import Architecture
+from convsmith.core.backbones import BACKBONES
+from convsmith.core.config import Config
+from convsmith.core.errors import InputError
+from convsmith.core.layers import Pretrained
+from convsmith.core.work import Machine, Problem
+from convsmith.data.audit import IMBALANCE
+from convsmith.data.dataset import Dataset
+from convsmith.data.splits import TEST
+from convsmith.engine.costs import Costs
+from convsmith.engine.dispatch import Dispatcher
+from convsmith.engine.downloads import Downloads
+from convsmith.engine.ledger import Ledger
+from convsmith.engine.progress import Clock, Listener, Round, Status
+from convsmith.engine.session import Session
+from convsmith.engine.setting import Setting
+from convsmith.engine.staffing import staffed
+from convsmith.runtime import CORES
+from convsmith.store import Store
+
+
+@contextmanager
+def opened(
+    store: Store, config: Config, current: Round, clock: Clock, listener: Listener, get_dataset: Callable[[], Dataset]
+) -> Iterator[Session]:
+    """Workers start, and weights download, while the data is decoded."""
+    known = store.get("backbones")
+    wanted = _wanted_backbones(config) if known is None else []
+    downloads = Downloads(wanted) if wanted else None
+    listener.status(Status("read", current.budget))
+    with staffed(config, with_timm=bool(wanted or known)) as staff:
+        dataset = get_dataset()
+        pool = dataset.pool(config.seed)
+        _check_architecture(config, pool.problem)
+        if known is None:
+            store.set(backbones=_available(downloads, wanted, config, listener))
+        if staff.machine().device != store.get("machine", {}).get("device"):
+            store.set(machine=vars(staff.machine()))
+        counts = np.bincount(pool.labels)
+        lopsided = counts.max() >= IMBALANCE * counts[counts > 0].min()
+        store.set(metric=config.metric or ("balanced_accuracy" if lopsided else "accuracy"))
+        costs = Costs(Machine(**store.get("machine")), CORES, len(dataset.rows(TEST)))
+        workers = len(staff.trainers), staff.threads, staff.most_threads
+        setting = Setting(
+            config, store.get("metric"), pool, costs, store.get("backbones"), *workers, current.budget is not None
+        )
+        ledger = Ledger(store)
+        dispatcher = Dispatcher(
+            ledger,
+            staff.trainers,
+            pool,
+            clock,
+            current,
+            listener,
+            assign=lambda trial: setting.assignment(trial, ledger.record_to_beat(trial)),
+            expected_seconds=setting.expected_seconds,
+        )
+        yield Session(store, config, dataset, staff, setting, dispatcher)
+
+
+def _wanted_backbones(config: Config) -> list[str]:
+    if config.architecture:
+        names = [layer.name for layer in Architecture.parse(config.architecture) if isinstance(layer, Pretrained)]
+        if names and not config.pretrained:
+            raise InputError("the architecture has a Pretrained layer, which --no-pretrained forbids")
+        return names
+    if not config.pretrained or config.space not in ("auto", "pretrained"):
+        return []
+    smallest = {name: min(cut.params for cut in backbone.cuts.values()) for name, backbone in BACKBONES.items()}
+    return [name for name, params in smallest.items() if params < (config.max_params or np.inf)]
+
+
+def _available(downloads: Downloads | None, wanted: list[str], config: Config, listener: Listener) -> list[str]:
+    needed = bool(wanted and config.architecture) or config.space == "pretrained"
+    available = downloads.available(None if needed or not config.budget else config.budget / 5) if downloads else []
+    if needed and (not available or (config.architecture and available != wanted)):
+        raise InputError("the pretrained weights aren't cached and can't be downloaded, or are over --max-params")
+    if wanted and not available:
+        listener.note("No pretrained weights are cached or could be downloaded, so the search goes on without them.")
+    elif missing := [name for name in wanted if name not in available]:
+        listener.note(f"Going on without {', '.join(missing)}, which didn't download in time.")
+    return available
+
+
+def _check_architecture(config: Config, problem: Problem) -> None:
+    if config.architecture:
+        architecture = Architecture.parse(config.architecture)
+        architecture.check(problem.shape, problem.classes)
+        if len(architecture.members) > 1:
+            raise InputError("train takes one network: give one member of the Ensemble")
