@@ -67,7 +67,7 @@ def overview(shown: dict[str, Any]) -> None:
 
 def _skipped(skipped: list[dict[str, str]]) -> None:
     if skipped:
-        print(f"\nSkipped {len(skipped)} files" + " (--json lists all)" * (len(skipped) > 30) + ":")
+        print(f"\nFiles skipped: {len(skipped)}" + " (--json lists all)" * (len(skipped) > 30))
         print(*(f"  {skip['id']}: {skip['reason']}" for skip in skipped[:30]), sep="\n")
 
 

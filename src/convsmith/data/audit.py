@@ -26,18 +26,18 @@ def audit(
     ids = [sample.entry.id for sample in samples]
     labels = [sample.entry.label for sample in samples]
     for kind, pairs, what in (
-        ("duplicates", exact, "exact duplicates"),
-        ("copies", copies, "resized or re-saved copies"),
+        ("duplicates", exact, "Exact duplicates"),
+        ("copies", copies, "Resized or re-saved copies"),
     ):
         if pairs:
             count = len(ids) - len(set(clusters_of(len(ids), pairs).tolist()))
-            message = f"{count} images are {what} of others. Each stays in one split with its original."
+            message = f"{what}: {count}. Each stays in one split with its original."
             yield Finding(kind, message, tuple(f"{ids[b]} = {ids[a]}" for a, b in pairs))
     if clashes := [(a, b) for a, b in exact + copies if labels[a] != labels[b]]:
         examples = tuple(f"{ids[a]} ({labels[a]}) = {ids[b]} ({labels[b]})" for a, b in clashes)
-        yield Finding("conflicts", f"{len(clashes)} images appear under two labels.", examples)
+        yield Finding("conflicts", f"Images that appear under two labels: {len(clashes)}.", examples)
     if dropped := tuple(ids[i] for i in np.flatnonzero(splits == DROPPED)):
-        message = f"{len(dropped)} images were dropped from training: a duplicate or their group is in another split."
+        message = f"Images dropped from training, as a duplicate or their group is in another split: {len(dropped)}."
         yield Finding("leaks", message, dropped)
     yield from _about_classes(labels, splits)
     if not any(sample.entry.group for sample in samples):
@@ -54,7 +54,7 @@ def _about_classes(labels: list[str], splits: np.ndarray) -> Iterator[Finding]:
     for split, name in ((TRAIN, "training"), (VAL, "validation"), (TEST, "test")):
         present = {labels[i] for i in np.flatnonzero(splits == split)}
         if present and (absent := [label for label in counts if label not in present]):
-            yield Finding("absent", f"{len(absent)} classes have no {name} image: {', '.join(absent[:10])}.")
+            yield Finding("absent", f"Classes with no {name} image ({len(absent)}): {', '.join(absent[:10])}.")
     spellings = defaultdict(list)
     for label in counts:
         spellings[re.sub(r"[\s_]+", " ", label.casefold())].append(label)

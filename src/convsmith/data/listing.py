@@ -60,7 +60,7 @@ def check_count(images: int, place: object) -> None:
 
 def clean(text: str) -> str:
     """One spelling for what looks the same: macOS stores accents apart from their letters."""
-    return unicodedata.normalize("NFC", text.encode(errors="backslashreplace").decode()).strip()
+    return unicodedata.normalize("NFC", text.encode(errors="backslashreplace").decode()).strip().strip("\0\u200b\ufeff")
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:

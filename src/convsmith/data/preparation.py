@@ -60,7 +60,7 @@ def prepare(data: sources.Data, options: DataOptions, folder: Path) -> Dataset:
         findings.append(Finding("no_test", "There are too few independent images or groups for a test split."))
     if decoded.unreadable:
         examples = tuple(f"{name}: {reason}" for name, reason in decoded.unreadable)
-        findings.insert(0, Finding("unreadable", f"{len(examples)} files are unreadable, and were skipped.", examples))
+        findings.insert(0, Finding("unreadable", f"Unreadable files, which are skipped: {len(examples)}.", examples))
     reason = "dropped from training: a duplicate of it, or its group, is in another split"
     dropped = [Skipped(entries[i].id, reason) for i in np.flatnonzero(splits == DROPPED)]
     digests = {sample.entry.id: sample.digest for sample in samples}

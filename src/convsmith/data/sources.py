@@ -58,7 +58,7 @@ def _without_masks(listing: Listing) -> Listing:
     if masks:
         listing.entries = [entry for entry, mask in zip(listing.entries, is_mask, strict=True) if not mask]
         listing.skipped += [Skipped(name, "a mask beside its image") for name in masks]
-        message = f"{len(masks)} mask files lie beside their images, and are left out. A manifest can include them."
+        message = f"Mask files beside their images, which are left out: {len(masks)}. A manifest can include them."
         listing.findings.append(Finding("masks", message, tuple(masks)))
     return listing
 

@@ -14,6 +14,7 @@ _CNN_EFFICIENCY = 0.3
 _THREAD_EFFICIENCY = 0.85
 _LAYER_MACS = 1e5  # the fixed cost of a layer for each image, as multiply-adds
 _LAYER_SECONDS = 4e-6  # the same in ONNX Runtime
+_VALUE_SECONDS = 5e-9
 
 
 def _is_transformer(architecture: Architecture) -> bool:
@@ -29,6 +30,7 @@ class Costs:
     machine: Machine
     cores: int  # of this machine, which exports and tests
     test_images: int
+    image_values: int  # each is scaled and resized, whatever the network
 
     def images_per_second(self, architecture: Architecture, macs: int, frozen: bool) -> float:
         """Trained on, or if frozen turned into features, by one thread."""
@@ -40,7 +42,11 @@ class Costs:
     def latency(self, architecture: Architecture, macs: int, views: int = 1) -> float:
         """Seconds for one image on one thread, once exported."""
         layers = 60 if architecture.backbone else 5 + sum(isinstance(layer, Conv) for layer in architecture)
-        return views * macs / (0.75 * self.machine.export_macs) + layers * _LAYER_SECONDS
+        return (
+            views * macs / (0.75 * self.machine.export_macs)
+            + layers * _LAYER_SECONDS
+            + self.image_values * _VALUE_SECONDS
+        )
 
     def delivery(self, trial: Trial) -> float:
         """The seconds that a member adds to export, checking and testing."""

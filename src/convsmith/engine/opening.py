@@ -46,7 +46,7 @@ def opened(
         counts = np.bincount(pool.labels)
         lopsided = counts.max() >= IMBALANCE * counts[counts > 0].min()
         store.set(metric=config.metric or ("balanced_accuracy" if lopsided else "accuracy"))
-        costs = Costs(Machine(**store.get("machine")), CORES, len(dataset.rows(TEST)))
+        costs = Costs(Machine(**store.get("machine")), CORES, len(dataset.rows(TEST)), pool.problem.shape.size)
         workers = len(staff.trainers), staff.threads, staff.most_threads
         setting = Setting(
             config, store.get("metric"), pool, costs, store.get("backbones"), *workers, current.budget is not None
