@@ -155,6 +155,15 @@ class TestArrays:
         with pytest.raises(InputError, match="damaged"):
             inspect(tmp_path / "a.npz")
 
+    @pytest.mark.parametrize("deepened", [lambda x: x / 255, lambda x: x.astype(np.uint16) * 257])
+    @pytest.mark.parametrize("deep_split", ["train", "test"])
+    def test_a_test_set_of_another_depth_is_on_the_training_scale(self, tmp_path, deepened, deep_split):
+        images, labels = labelled()
+        parts = {"train": images[:40], "test": images[40:]}
+        parts[deep_split] = deepened(parts[deep_split])
+        data = [arrays.Arrays(part, labels[: len(part)], None, split) for split, part in parts.items()]
+        np.testing.assert_allclose(prepare(data, DataOptions(), tmp_path).pixels, deepened(images), rtol=1e-6)
+
     def test_levels_are_scaled_by_channel_from_the_training_split_alone(self, tmp_path):
         images, labels = labelled()
         images = images * np.float32([1, 100, 0.01])

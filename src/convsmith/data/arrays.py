@@ -13,7 +13,7 @@ from numpy.lib import format as npy
 
 from convsmith.core.errors import InputError
 from convsmith.data.listing import Entry, Listing, check_count, clean
-from convsmith.runtime import MAX_CHANNELS, Patch
+from convsmith.runtime import MAX_CHANNELS, MAX_PIXELS, Patch
 
 MAX_UNPACKED_BYTES = 500 * 10**9
 _IN_MEMORY_BYTES = 2**28
@@ -140,6 +140,8 @@ def _read(archive: zipfile.ZipFile, name: str, scratch: Path | None) -> np.ndarr
         if not shape or size > archive.getinfo(name).file_size:
             raise InputError(f"{place} is damaged, or is not a list: its shape is {shape}")
         check_count(shape[0], place)
+        if math.prod(sorted(shape[1:])[-2:]) > MAX_PIXELS:
+            raise InputError(f"{place}: its shape {shape} is over the limit of {MAX_PIXELS:,} pixels an image")
         if size <= _IN_MEMORY_BYTES:
             return np.frombuffer(stream.read(size), dtype).reshape(shape, order="F" if fortran else "C")
         if size > shutil.disk_usage(scratch or tempfile.gettempdir()).free:

@@ -121,6 +121,14 @@ def refuse_if_many(unreadable: list[Skipped], readable: int) -> None:
         )
 
 
+def _white_of(pixels: np.ndarray) -> float:
+    """The least of the usual scales that holds the image. Levels in physical units stay as they are."""
+    peak = pixels.max()
+    if pixels.dtype == np.uint16:
+        return 65535.0 if peak > 255 else 255.0
+    return 1.0 if peak <= 1 else 255.0
+
+
 class _Cache:
     """Starts as narrow as the first image, and widens when colour or deeper levels turn up."""
 
@@ -128,7 +136,8 @@ class _Cache:
         self._path, self._shape = path, (capacity, *size)
         self._rows = np.empty((0, *size, 0), np.uint8)
         self._eight_bit: list[bool] = []
-        self._peak, self._sixteen_bit, self._first = -math.inf, False, ""
+        self._whites: dict[bool, set[float]] = {False: set(), True: set()}  # of the deeper images, by whether test
+        self._first = ""
 
     def append(self, pixels: np.ndarray, entry: Entry) -> None:
         have, channels = self._rows.shape[3], pixels.shape[2]
@@ -140,9 +149,8 @@ class _Cache:
             self._first = entry.id
         self._rows[len(self._eight_bit)] = pixels
         self._eight_bit.append(pixels.dtype == np.uint8)
-        if pixels.dtype != np.uint8 and entry.split != "test":
-            self._peak = max(self._peak, float(pixels.max()))
-            self._sixteen_bit |= pixels.dtype == np.uint16
+        if pixels.dtype != np.uint8:
+            self._whites[entry.split == "test"].add(_white_of(pixels))
 
     def _widen(self, channels: int, dtype: np.dtype) -> None:
         needed = math.prod(self._shape) * channels * dtype.itemsize
@@ -160,9 +168,7 @@ class _Cache:
 
     def finish(self, crop: int | None) -> tuple[Layout, np.ndarray]:
         """Bring 8-bit images to the scale of the deeper ones that they are mixed with."""
-        white = 65535.0 if self._sixteen_bit and self._peak > 255 else 1.0 if 0 < self._peak <= 1 else 255.0
-        if self._peak == -math.inf and self._rows.dtype == np.uint16:  # only the given test set is 16-bit
-            white = 65535.0
+        white = max(self._whites[False] or self._whites[True] or {255.0})
         height, width, channels = self._rows.shape[1:]
         layout = Layout(height, width, channels, self._rows.dtype == np.uint8, white, crop)
         for row in np.flatnonzero(self._eight_bit) if white != 255 else ():

@@ -15,7 +15,7 @@ from convsmith.runtime import Patch
 
 _TITLE_ROWS = 100
 # Not `mask_path` or `pathology`: only a name that begins as `path2` or `path_adc` do is another channel.
-_PATH_COLUMN = re.compile(r"path(\d+|[ _-].+)?")
+_PATH_COLUMN = re.compile(r"path(\d+|[ _-]\S+)?")
 
 
 @dataclass(frozen=True)

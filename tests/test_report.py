@@ -1,0 +1,48 @@
+import xml.etree.ElementTree as ET
+
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from convsmith import Architecture
+from convsmith.core.layers import Shape
+from convsmith.report import analysis, figures
+from convsmith.report.overview import pareto_front
+
+
+def test_the_pareto_front_keeps_what_nothing_faster_beats():
+    points = [(1.0, 0.5), (2.0, 0.4), (3.0, 0.7), (3.0, 0.6), (9.0, 0.7), (0.5, None)]
+    trials = [{"id": i, "stage": "find", "latency_ms": ms, "score": score} for i, (ms, score) in enumerate(points)]
+    assert pareto_front(trials) == [0, 2]
+
+
+def test_the_decision_that_sets_the_score_is_the_one_that_mattered():
+    answers = np.random.default_rng(0).integers(3, size=(300, 2)).tolist()
+    found = [{"answers": {"cause": cause, "bystander": other}, "score": cause / 10} for cause, other in answers]
+    first, *others = analysis.decisions_that_mattered(found)
+    assert (first["name"], first["best"], round(first["share"], 3)) == ("cause", 2, 1)
+    assert all(row["share"] < 0.03 for row in others)
+
+
+def test_the_drawing_has_each_layers_shape():
+    network = Architecture.parse("Pool(3,2) Densely(Conv(4,3,1) | Pool(3,1)) Softmax(2)")
+    pool, block, _ = analysis.drawing(network.layers, Shape(3, 9, 8))
+    assert (pool["shape"], block["shape"]) == ((3, 5, 4), (14, 5, 4))
+    assert [branch[0]["shape"].channels for branch in block["branches"]] == [4, 7]
+
+
+def test_the_roc_curve_encloses_the_auc():
+    rng = np.random.default_rng(0)
+    labels = rng.integers(2, size=400)
+    odds = 1 / (1 + np.exp(-rng.normal(labels, 1)))
+    [(_, x, y)] = figures._roc_curves(np.c_[1 - odds, odds], labels)
+    assert -np.trapezoid(y, x) == pytest.approx(roc_auc_score(labels, odds), abs=0.01)
+
+
+@pytest.mark.parametrize("classes", [["$a$ & <b>", "\\frac\x01"], list(map(str, range(100)))])
+def test_figures_are_valid_and_small_whatever_the_classes(classes):
+    rng = np.random.default_rng(0)
+    probabilities, labels = rng.dirichlet(np.ones(len(classes)), 2000), np.arange(2000) % len(classes)
+    pictures = [figures.svg(draw, probabilities, labels, classes) for draw in (figures.confusion, figures.roc)]
+    assert sum(map(len, pictures)) < 500_000
+    assert ("$a$ & <b>" in "".join(ET.fromstring(pictures[0]).itertext())) == (len(classes) == 2)
