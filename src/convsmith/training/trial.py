@@ -16,13 +16,15 @@ from convsmith.training.scoring import symmetries_of
 from convsmith.training.trainer import Trainer
 
 _SYMMETRY_IMAGES = 400
+_MACS_A_THREAD = 200_000_000  # with less in a step, threads spend their time waiting for each other
 
 
 def run_trial(pool: Pool, job: Assignment) -> Outcome:
     began, fidelity = time.monotonic(), job.trial.fidelity
     deadline = None if fidelity.seconds is None else began + fidelity.seconds
     device()
-    torch.set_num_threads(fidelity.threads)
+    work = job.trial.macs * min(job.trial.recipe["batch"], len(pool.rows))
+    torch.set_num_threads(min(fidelity.threads, 1 + work // _MACS_A_THREAD))
     try:
         outcome = (_probe if job.trial.family == "frozen" else _train)(pool, job, deadline)
     except (RuntimeError, MemoryError) as error:

@@ -18,6 +18,7 @@ class LocalWorker:
         self._environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(path for path in sys.path if os.path.isabs(path)),
             "OMP_NUM_THREADS": str(threads),
+            "GOMP_SPINCOUNT": "20000",  # threads that spin for long starve each other on a busy machine
             "OPENBLAS_NUM_THREADS": "1",
         }
         if card is not None:
