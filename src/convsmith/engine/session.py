@@ -56,6 +56,7 @@ class Session:
                 stage()
                 store.set(**{self._key(stage.__name__): True})
         most, grow = self.config.plan.ensemble, self.config.plan.grow and not self.config.architecture
+        most = most if setting.timed else min(most, 2)  # with no budget, there is no time that must be filled
         self._finish(explorer.winners(), most, grow, _UNTIMED_FINISH * explorer.find_seconds)
 
     def deliver(self) -> None:

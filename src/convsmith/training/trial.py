@@ -16,7 +16,7 @@ from convsmith.training.scoring import symmetries_of
 from convsmith.training.trainer import Trainer
 
 _SYMMETRY_IMAGES = 400
-_MACS_A_THREAD = 200_000_000  # with less in a step, threads spend their time waiting for each other
+_MACS_A_THREAD = 10**9  # with less in a step, threads spend their time waiting for each other
 
 
 def run_trial(pool: Pool, job: Assignment) -> Outcome:
