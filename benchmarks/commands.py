@@ -1,18 +1,25 @@
-"""Each quick command and its Python twin, from a cold start: `python benchmarks/commands.py SCRATCH_FOLDER`.
+"""Every command and its Python twin, from a cold start: `python benchmarks/commands.py SCRATCH PHOTO_FOLDER`.
 
-SCRATCH_FOLDER is that of `reading.py`, whose small files this uses.
+The inputs are crops of the photographs, made in SCRATCH. `reading.py` can share that folder.
 """
 
 import argparse
 import shutil
 import sys
+import tempfile
+from collections import defaultdict
+from contextlib import chdir
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from harness import CONVSMITH, print_table, saved, timed
+from reading import photographs, small_files
 
 from convsmith.store import Store
 
+SIZES = {"small": (100, 30, 10), "usual": (10_000, 3000, None), "large": (100_000, 30_000, 30)}  # files, trials, budget
+NETWORK = "Unit(16,3,1,2) Unit(32,3,1,2) GlobalMax Softmax(10)"
 PLAIN_PREDICT = """
 import os, sys, torch, convsmith
 from torchvision import datasets, transforms
@@ -24,7 +31,7 @@ with torch.no_grad():
 """
 
 
-def with_many_trials(run, copy, count=3000):
+def with_many_trials(run, copy, count):
     if not copy.exists():
         with Store(shutil.copytree(run, copy)) as store:
             trials = store.trials()
@@ -36,47 +43,89 @@ def with_many_trials(run, copy, count=3000):
     return copy
 
 
+def quick_cases(run, long_run, files):
+    """The command's arguments, and the same in Python."""
+    load, load_long = (f"convsmith.load({str(folder)!r})" for folder in (run, long_run))
+    return {
+        "show": (["show", long_run], f"{load_long}.show()"),
+        "report": (["report", long_run], f"{load_long}.report()"),
+        "inspect": (["inspect", files], f"convsmith.inspect({str(files)!r})"),
+        "predict": (["predict", run, files], f"{load}.predict(list(Path({str(files)!r}).rglob('*.png')))"),
+        "evaluate": (["evaluate", run, files], f"{load}.evaluate({str(files)!r})"),
+    }
+
+
+def training_cases(files, budget):
+    """Each goes on from the one before, in a folder for the commands and one for Python."""
+    limit = ["--budget", budget]
+    return {
+        "search": (
+            ["search", files, "--out", "a", "--no-pretrained", *limit],
+            f"convsmith.search({str(files)!r}, 'b', pretrained=False, budget={budget})",
+        ),
+        "resume": (["resume", "a", *limit], f"convsmith.resume('b', budget={budget})"),
+        "export": (
+            ["export", "a", "--trial", 1, "--out", "c", *limit],
+            f"convsmith.load('b').export(1, 'd', budget={budget})",
+        ),
+        "train": (
+            ["train", NETWORK, files, "--out", "e", *limit],
+            f"convsmith.train({NETWORK!r}, {str(files)!r}, 'f', budget={budget})",
+        ),
+    }
+
+
+def seconds(*command):
+    """The best of two, if it is quick."""
+    first = timed(*command)[1]["seconds"]
+    return first if first > 5 else min(first, timed(*command)[1]["seconds"])
+
+
+def both(arguments, twin):
+    python = (sys.executable, "-c", f"import convsmith; from pathlib import Path; {twin}")
+    return [seconds(*CONVSMITH, *arguments), seconds(*python)]
+
+
+def trainings(files, budget):
+    with tempfile.TemporaryDirectory(dir=files.parent) as folder, chdir(folder):
+        return {name: both(*case) for name, case in training_cases(files, budget).items()}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scratch", type=Path)
-    scratch = parser.parse_args().scratch.resolve()
-    files, run = scratch / "10000", scratch / "run"
+    parser.add_argument("photos", type=Path)
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
+    args = parser.parse_args()
+    scratch, photos = args.scratch.resolve(), photographs(args.photos)
+    usual, run = small_files(scratch, photos, SIZES["usual"][0]), scratch / "run"
     if not run.exists():
-        timed(*CONVSMITH, "search", files, "--out", run, "--budget", "20s", "--no-pretrained")
-    long_run, one = with_many_trials(run, scratch / "long-run"), next(files.rglob("*.png"))
-    load = f"convsmith.load({str(run)!r})"
-    cases = {
-        "`--help`": (["search", "--help"], None),
-        "`show`": (["show", run], f"{load}.show()"),
-        "`show`, 3,000 trials": (["show", long_run], f"convsmith.load({str(long_run)!r}).show()"),
-        "`predict`, 1 image": (["predict", run, one], f"{load}.predict([{str(one)!r}])"),
-        "`predict`, 10,000 files": (
-            ["predict", run, files],
-            f"{load}.predict(list(Path({str(files)!r}).rglob('*.png')))",
-        ),
-        "`evaluate`, 10,000 files": (["evaluate", run, files], f"{load}.evaluate({str(files)!r})"),
-        "`inspect`, 10,000 files": (["inspect", files], f"convsmith.inspect({str(files)!r})"),
-        "`report`, 3,000 trials": (["report", long_run], f"convsmith.load({str(long_run)!r}).report()"),
-    }
+        timed(*CONVSMITH, "search", usual, "--out", run, "--budget", "20s", "--no-pretrained")
 
-    def seconds(name, *command):
-        return saved("commands", lambda: min(timed(*command)[1]["seconds"] for _ in range(2)), case=name)
-
-    rows = []
-    for name, (arguments, twin) in cases.items():
-        python = twin and seconds(
-            f"{name} in Python", sys.executable, "-c", f"import convsmith; from pathlib import Path; {twin}"
-        )
-        rows.append((name, seconds(name, *CONVSMITH, *arguments), python or ""))
-    rows.append(
-        (
-            "PyTorch and a DataLoader, 10,000 files",
-            "",
-            seconds("plain", sys.executable, "-c", PLAIN_PREDICT, run, files),
-        )
+    rows = defaultdict(dict)
+    for size in args.sizes:
+        count, trials, budget = SIZES[size]
+        files, long_run = small_files(scratch, photos, count), with_many_trials(run, scratch / f"run-{trials}", trials)
+        for name, case in quick_cases(run, long_run, files).items():
+            rows[name][size] = saved("commands", partial(both, *case), case=name, size=size)
+        if budget:
+            for name, pair in saved("commands", partial(trainings, files, budget), case="training", size=size).items():
+                rows[name][size] = pair
+        print(f"The report of {trials:,} trials takes {(long_run / 'report.html').stat().st_size / 1e6:.1f} MB.")
+    print_table(
+        ("Seconds: command / Python", *args.sizes),
+        [(name, *(" / ".join(map(str, row.get(size, ()))) for size in args.sizes)) for name, row in rows.items()],
     )
-    print_table(("Seconds", "Command", "Python"), rows)
-    print(f"The report of 3,000 trials takes {(long_run / 'report.html').stat().st_size / 1e6:.1f} MB.")
+
+    one = next(usual.rglob("*.png"))
+    others = {
+        "--help": partial(seconds, *CONVSMITH, "search", "--help"),
+        "predict, one image": partial(
+            both, ["predict", run, one], f"convsmith.load({str(run)!r}).predict({str(one)!r})"
+        ),
+        "PyTorch and a DataLoader, usual size": partial(seconds, sys.executable, "-c", PLAIN_PREDICT, run, usual),
+    }
+    print_table(("", "Seconds"), [(name, saved("commands", measure, case=name)) for name, measure in others.items()])
 
 
 if __name__ == "__main__":

@@ -1,18 +1,18 @@
-"""The coordinator, the workers and the trainer under load: `python benchmarks/engine.py PART... [--data NPZ]`."""
+"""The coordinator and the workers under load: `python benchmarks/engine.py PART...`."""
 
 import argparse
 import itertools
 import json
 import random
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
-from harness import CONVSMITH, HERE, print_table, saved, timed
+from harness import CONVSMITH, HERE, print_table, saved
 
 import convsmith
 from convsmith.core.layers import Shape
@@ -21,8 +21,9 @@ from convsmith.core.work import Assignment, Outcome, Problem
 from convsmith.engine.dispatch import Dispatcher
 from convsmith.engine.ledger import Ledger
 from convsmith.engine.presets import configure
-from convsmith.engine.progress import Clock, Listener, Round
+from convsmith.engine.progress import Clock, Listener
 from convsmith.engine.proposer import Proposer, as_proposed
+from convsmith.engine.rounds import Round
 from convsmith.spaces.papers import QPaperSpace
 from convsmith.spaces.staged import ModernSpace
 from convsmith.store import Store
@@ -99,11 +100,11 @@ def suggestion():
 
 def kills(count=30):
     """SIGKILL a worker, the coordinator or both at a random moment, then resume."""
-    rng, kept = random.Random(0), {}
+    rng, kept, productive = random.Random(0), {}, 0
     with tempfile.TemporaryDirectory() as folder:
         run, settings = Path(folder, "run"), Path(folder, "settings.toml")
         settings.write_text(
-            "trials = 250\nno_pretrained = true\n[plan]\nfind_epochs = 0.5\nfinish_epochs = 5\ntune_ratio = 0"
+            "trials = 400\nno_pretrained = true\n[plan]\nfind_epochs = 0.5\nfinish_epochs = 5\ntune_ratio = 0"
         )
         command = ["search", "digits", "--out", run, "--config", settings, "--strategy", "qlearning"]
         for kill in range(count + 1):
@@ -121,71 +122,27 @@ def kills(count=30):
             shown, command = convsmith.Run(run).show(), ["resume", run]
             finished = {trial["id"]: trial for trial in shown["trials"] if trial["state"] != "running"}
             assert all(finished.get(number) == trial for number, trial in kept.items()), "a finished trial changed"
-            kept = finished
+            assert (shown["status"] == "finished") == (kill == count), "the run ended before the kills did"
+            kept, productive = finished, productive + (len(finished) > len(kept))
     found = [trial for trial in kept.values() if trial["stage"] == "find"]
     distinct = len({trial["architecture"] for trial in found})
     return {
-        "status": shown["status"],
+        "sittings_with_results": productive,
         "trials": len(found),
         "distinct": distinct,
         "failed": sum("error" in t for t in found),
     }
 
 
-PLAIN_LOOP = """
-import sys, time, numpy as np, torch, convsmith
-from torch import nn
-from convsmith.core.layers import Conv, Shape
-data, epochs, *texts = sys.argv[1:]
-arrays = np.load(data)
-x = torch.tensor(arrays["images"][:2048] / 255).float().permute(0, 3, 1, 2).contiguous()
-y = torch.tensor(arrays["labels"][:2048]).long()
-torch.optim.Adam([torch.zeros(1)])
-start = time.monotonic()
-for text in texts:
-    model, shape = nn.Sequential(), Shape(3, 32, 32)
-    for layer in convsmith.Architecture.parse(text).layers[:-1]:
-        if isinstance(layer, Conv):
-            model.extend([nn.Conv2d(shape.channels, layer.filters, layer.kernel, padding="same"), nn.ReLU()])
-        else:
-            model.append(nn.MaxPool2d(layer.kernel, layer.stride, (layer.kernel - 1) // 2))
-        shape = layer.cost(shape).shape
-    model.extend([nn.Flatten(), nn.LazyLinear(10)])
-    model(x[:2])
-    adam = torch.optim.Adam(model.parameters(), 1e-4)
-    for _ in range(int(epochs)):
-        for rows in torch.randperm(len(x)).split(128):
-            adam.zero_grad()
-            nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
-            adam.step()
-print(time.monotonic() - start)
-"""
-
-
-def steps(data, networks=16, epochs=1):
-    """The Q paper's preset beside a plain PyTorch loop on all cores, over the same random networks."""
-    import numpy as np
-
-    with np.load(data) as arrays:
-        images = arrays["images"][:2176], arrays["labels"][:2176]
-    results = {}
-    for precision in ("auto", "float32"):
-        options = {
-            "preset": "qpaper",
-            "strategy": "random",
-            "test_fraction": 0,
-            "val_fraction": 128 / 2176,
-            "trials": networks,
-        }
-        with tempfile.TemporaryDirectory() as folder:
-            plan, recipe = {"find_epochs": epochs, "finish_epochs": 0.01}, {"precision": precision}
-            shown = convsmith.search(images, folder, plan=plan, recipe=recipe, progress=False, **options).show()
-        found = [trial for trial in shown["trials"] if trial["stage"] == "find"]
-        results[precision] = sum(trial["seconds"] for trial in found) / psutil.cpu_count()
-    plain = float(timed(sys.executable, "-c", PLAIN_LOOP, data, epochs, *(t["architecture"] for t in found))[0])
-    return {f"{precision}_speed_up": plain / seconds for precision, seconds in results.items()} | {
-        "plain_seconds": plain
-    }
+def disk(trials=2700):
+    """The Q paper's search at its real image size, with hardly any training: the size on disk doesn't depend on it."""
+    rng = np.random.default_rng(0)
+    images = rng.integers(256, size=(60, 32, 32, 3), dtype=np.uint8), np.arange(60) % 10
+    plan, recipe = {"find_epochs": 0.1, "finish_epochs": 0.1}, {"batch": 2}
+    with tempfile.TemporaryDirectory() as folder:
+        run = convsmith.search(images, folder, preset="qpaper", trials=trials, plan=plan, recipe=recipe, progress=False)
+        files = [path for path in Path(folder).rglob("*") if path.is_file() and path.name != "images.npy"]
+        return {"trials": len(run.show()["trials"]), "megabytes": sum(path.stat().st_size for path in files) / 1e6}
 
 
 def main():
@@ -195,11 +152,10 @@ def main():
         "busy": lambda: sleepers("modern", 112, 16, 10, strategy="bayes"),
         "suggestion": suggestion,
         "kills": kills,
-        "steps": lambda: steps(args.data),
+        "disk": disk,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
-    parser.add_argument("--data", help="CIFAR-10 as an .npz, for the part steps")
     args = parser.parse_args()
     print_table(
         ("Part", "Result"), [(part, json.dumps(saved("engine", parts[part], part=part))) for part in args.parts]

@@ -51,7 +51,15 @@ def large_photos(folder, photos, count=120):
         Image.fromarray(noisy).save(folder / "ab"[i % 2] / f"{i}.jpg", quality=92)
 
 
-def small_files(folder, photos, count):
+def photographs(folder):
+    return [Image.open(path).convert("RGB") for path in sorted(folder.rglob("*.jpg"))]
+
+
+def small_files(scratch, photos, count):
+    return made(scratch / str(count), lambda folder: write_crops(folder, photos, count))
+
+
+def write_crops(folder, photos, count):
     rng = np.random.default_rng(0)
     for k in range(10):
         (folder / str(k)).mkdir(parents=True, exist_ok=True)
@@ -98,14 +106,11 @@ def main():
     parser.add_argument("photos", type=Path)
     args = parser.parse_args()
     args.scratch.mkdir(parents=True, exist_ok=True)
-    photos = [Image.open(path).convert("RGB") for path in sorted(args.photos.rglob("*.jpg"))]
+    photos = photographs(args.photos)
 
     large = made(args.scratch / "photos", lambda path: large_photos(path, photos))
     ours, theirs = seconds("photos", OURS, large), seconds("photos by torchvision", TORCHVISION, large)
-    few, many = (
-        seconds(f"{n} files", OURS, made(args.scratch / f"{n}", lambda path, n=n: small_files(path, photos, n)))
-        for n in (10_000, 100_000)
-    )
+    few, many = (seconds(f"{n} files", OURS, small_files(args.scratch, photos, n)) for n in (10_000, 100_000))
     big = saved("reading", lambda: trained_on(made(args.scratch / "large.npz", large_archive)), what="4 GB")
     rows = [
         (

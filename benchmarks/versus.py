@@ -18,13 +18,21 @@ SETS = ("cifar10", "flowers", "histology", "breastmnist")
 RIVALS = ("optuna_loop", "fixed_net", "fine_tuned", "linear_probe")
 RIVAL_SECONDS = 120
 AUTOKERAS = {"cifar10": 0.614, "flowers": 0.56, "histology": 0.836, "breastmnist": 0.833}  # 120 s, on 2 Zen 3 cores
+# The small sets are noisy, so a rival counts with the best that any run of its method has scored in 120 s.
+OTHER_RUNS = {
+    ("optuna_loop", "breastmnist"): 0.878,
+    ("fixed_net", "histology"): 0.846,
+    ("fixed_net", "breastmnist"): 0.904,
+    ("fine_tuned", "histology"): 0.852,
+}
 
 
 def rival(name, folder):
     def measure():
         return json.loads(timed(sys.executable, HERE / "rivals.py", name, folder, RIVAL_SECONDS)[0])
 
-    return saved("rivals", measure, rival=name, data=folder.name, seconds=RIVAL_SECONDS)["accuracy"]
+    here = saved("rivals", measure, rival=name, data=folder.name, seconds=RIVAL_SECONDS)["accuracy"]
+    return max(here, OTHER_RUNS.get((name, folder.name), 0))
 
 
 def ours(folder, seconds, *options, seed=0, tested_inside=False):
