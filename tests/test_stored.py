@@ -1,0 +1,29 @@
+"""Runs and models of every released format open whole. Each archive holds one, with what its release showed."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import labelled
+
+import convsmith
+
+
+@pytest.mark.parametrize("archive", sorted(Path(__file__).parent.glob("stored/*.zip")), ids=lambda path: path.stem)
+def test_a_stored_run_shows_predicts_reports_and_goes_on(archive, tmp_path):
+    shutil.unpack_archive(archive, tmp_path)
+    expected, run = json.loads((tmp_path / "expected.json").read_text()), convsmith.load(tmp_path / "run")
+    assert {key: run.show()[key] for key in expected["shown"]} == expected["shown"]
+    images, labels = labelled(2, seed=1, size=(8, 8))
+    np.testing.assert_allclose(run.predict_proba(images), expected["probabilities"], atol=1e-5)
+    np.testing.assert_allclose(
+        run.module()(torch.tensor(images).float()).detach(), run.predict_proba(images), atol=1e-4
+    )
+    assert expected["shown"]["best"]["architecture"] in run.report().read_text("utf-8")
+    extended = convsmith.resume(run.folder, trials=1, progress=False)
+    trials, earlier = extended.show()["trials"], expected["shown"]["trials"]
+    assert trials[: len(earlier)] == earlier and len(trials) > len(earlier)
+    assert extended.predict(images) == list(map(str, labels))
