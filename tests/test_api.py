@@ -15,6 +15,9 @@ from support import QUICK, class_folders, labelled, save
 
 import convsmith
 from convsmith.core.layers import Dense
+from convsmith.core.work import Machine
+from convsmith.engine.session import Session
+from convsmith.engine.staffing import Staff
 
 
 class Perceptrons(convsmith.NetworkSpace):
@@ -96,6 +99,23 @@ def test_a_rare_class_is_learned_from_16_bit_levels_within_a_size_limit(tmp_path
     run = convsmith.search((images, labels), tmp_path, trials=2, max_params=8000, pretrained=False, progress=False)
     assert run.show()["metric"] == "balanced_accuracy" and run.best["test"]["balanced_accuracy"] == 1
     assert sum(weight.numel() for weight in run.module().parameters()) == run.best["params"] <= 8000
+
+
+def test_a_network_that_is_slower_than_estimated_is_narrowed_until_it_meets_the_limit(tmp_path, monkeypatch):
+    """The timer is replaced by a machine on which 5 million multiply-adds take a millisecond."""
+    exported = Session._exported
+
+    def on_that_machine(session, function, members, *arguments):
+        if function == "write_model":
+            exported(session, function, members, *arguments)
+        return sum(member.trial.macs * len(member.trial.views) for member in members) / 5e6
+
+    monkeypatch.setattr(Session, "_exported", on_that_machine)
+    monkeypatch.setattr(Staff, "machine", lambda staff: Machine())
+    run = convsmith.search(labelled(), tmp_path, max_latency="0.4ms", progress=False, **QUICK)
+    assert 0.1 < run.best["latency_ms"] <= 0.4 and run.best["test"]["accuracy"] == 1
+    with pytest.raises(convsmith.InputError, match="--max-latency"):
+        convsmith.search(labelled(), tmp_path / "none", max_latency="1us", progress=False, **QUICK)
 
 
 @pytest.mark.parametrize("preset", ["qpaper", "metaqnn", "bayespaper"])

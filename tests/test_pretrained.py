@@ -55,3 +55,17 @@ def test_frozen_features_race_a_network_from_scratch_and_export(tmp_path, offlin
     model = convsmith.load(tmp_path / "frozen")
     assert model.evaluate(tmp_path / "five.npz")["accuracy"] == 1
     assert sum(weight.numel() for weight in model.module().parameters()) == shown["trials"][1]["params"]
+
+
+def test_under_a_limit_a_large_network_teaches_and_is_not_delivered(tmp_path, offline):
+    cache_random_weights(offline, "dinov2_small")
+    class_folders(tmp_path / "data")
+    # After four steps at this rate, the small network is still behind its teacher.
+    settings = "[plan]\nfind_epochs = 0.1\nfinish_epochs = 60\ntune_ratio = 0\n[recipe]\nrate = 0.01"
+    (tmp_path / "short.toml").write_text(settings)
+    options = ("--trials", 1, "--max-params", 20_000, "--config", "short.toml")
+    cli("search", "data", "--out", "run", *options, cwd=tmp_path, env=offline)
+    shown, page = cli_json("show", tmp_path / "run"), (tmp_path / "run/report.html").read_text("utf-8")
+    assert "learned to predict the features of <code>Resize(" in page
+    assert all(trial["params"] <= 20_000 for trial in shown["trials"]) and shown["best"]["test"]["accuracy"] == 1
+    assert sum(weight.numel() for weight in convsmith.load(tmp_path / "run").module().parameters()) <= 20_000

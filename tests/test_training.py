@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load
+from sklearn.decomposition import PCA
 from support import labelled, pool_of, trial_of
 
 from convsmith.core.recipe import Recipe
 from convsmith.core.trial import Fidelity
-from convsmith.core.work import Assignment
+from convsmith.core.work import Assignment, Lesson
 from convsmith.engine.presets import configure
 from convsmith.training.augment import augment
+from convsmith.training.distilling import principal_components
 from convsmith.training.optimisers import orthogonalised
 from convsmith.training.sampling import batches
 from convsmith.training.trainer import DivergedError, Trainer
@@ -109,8 +111,42 @@ def test_validation_images_are_not_augmented(pool):
     np.testing.assert_allclose(trainer.score_validation(), plain.detach(), atol=1e-5)
 
 
-def test_pausing_at_every_step_changes_nothing(pool):
-    job = Assignment(trial_of(SMALL, Fidelity(5, refit=True), batch=16, mirror=True), 0, "accuracy")
+def lesson_of(pool, places):
+    """A teacher that sees each image's mean colour."""
+    colours = np.load(pool.path)[pool.rows].mean((1, 2))
+    return Lesson(places, (colours - colours.mean(0))[places].astype(np.float16))
+
+
+def test_a_pupil_learns_what_the_labels_do_not_say(tmp_path):
+    pool = pool_of(tmp_path, labelled(40, classes=3)[0], np.arange(120) % 2)  # the labels are blind to the colours
+    train, val = np.flatnonzero(pool.folds), np.flatnonzero(pool.folds == 0)
+    job = Assignment(trial_of(SMALL, Fidelity(20), batch=32), 0, "accuracy", lesson=lesson_of(pool, train[::2]))
+    trainer = Trainer(pool, job, train, val)
+    trainer.run(None, np.inf)
+    seen = trainer.network.eval().layers[:2](trainer.images[torch.from_numpy(val)])
+    assert trainer._pupil.head.eval()(seen).argmax(1).tolist() == lesson_of(pool, val).features.argmax(1).tolist()
+    assert trainer.network.state_dict().keys() == trainer_of(pool, job.trial).network.state_dict().keys()
+
+
+def test_principal_components_are_those_of_scikit_learn():
+    features = torch.randn(300, 80, generator=torch.Generator().manual_seed(0)) * torch.linspace(0.1, 3, 80)
+    known = torch.arange(300) < 200
+    features -= features[known].mean(0)
+    theirs = PCA(64, svd_solver="full").fit(features[known].numpy()).transform(features.numpy())
+    np.testing.assert_allclose(abs(principal_components(features, known))[:, ::-1], abs(theirs), atol=0.02)
+
+
+def test_carried_weights_are_where_training_starts(pool):
+    first = run_trial(pool, Assignment(trial_of(SMALL, Fidelity(30), precision="float32"), 0, "accuracy"))
+    job = Assignment(trial_of(SMALL, precision="float32"), 1, "accuracy", weights=first.weights)
+    trainer = Trainer(pool, job, np.flatnonzero(pool.folds), np.flatnonzero(pool.folds == 0))
+    np.testing.assert_allclose(trainer.score_validation(), first.logits, atol=1e-5)
+
+
+@pytest.mark.parametrize("taught", [False, True])
+def test_pausing_at_every_step_changes_nothing(pool, taught):
+    trial = trial_of(SMALL, Fidelity(5, refit=True), batch=16, mirror=True)
+    job = Assignment(trial, 0, "accuracy", lesson=lesson_of(pool, np.arange(50)) if taught else None)
     whole, pauses = run_trial(pool, job), 0
     job = replace(job, pause_after=0)
     while (outcome := run_trial(pool, job)).checkpoint:

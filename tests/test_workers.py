@@ -12,7 +12,8 @@ from convsmith.core.trial import Result
 from convsmith.core.work import Assignment
 from convsmith.engine.dispatch import Dispatcher
 from convsmith.engine.ledger import Ledger
-from convsmith.engine.progress import Clock, Listener, Round
+from convsmith.engine.progress import Clock, Listener
+from convsmith.engine.rounds import Round
 from convsmith.store import Store
 from convsmith.workers.crew import Crew
 from convsmith.workers.local import LocalWorker

@@ -16,6 +16,7 @@ from convsmith.core.trial import Fidelity, Result, Trial
 FORMAT_VERSION = 1
 DATABASE = "run.sqlite"
 PREDICTIONS = "predictions.npz"  # of the delivered model, on the test split or else the validation split
+LESSON = "trials/lesson.npz"
 _SCHEMA = f"""
 PRAGMA user_version = {FORMAT_VERSION};
 CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL);

@@ -8,7 +8,6 @@ import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cache
 from importlib import import_module
@@ -18,25 +17,24 @@ from threading import Thread
 from typing import Any
 
 from convsmith import __version__
-from convsmith.api.options import as_data, gathered, located
+from convsmith.api.options import gathered, located
+from convsmith.api.reading import check_unchanged, dataset_of
 from convsmith.api.runs import Run
 from convsmith.api.terminal import watching
 from convsmith.core.architecture import Architecture
 from convsmith.core.config import Config, checked
 from convsmith.core.errors import InputError, RunError
-from convsmith.data.changes import first_change
-from convsmith.data.dataset import INDEX, Dataset
-from convsmith.data.preparation import list_all, prepare
+from convsmith.data.dataset import Dataset
 from convsmith.engine.opening import opened
 from convsmith.engine.presets import CUSTOM, configure
-from convsmith.engine.progress import Clock, Listener, Round
+from convsmith.engine.progress import Clock
+from convsmith.engine.rounds import Round, extend, next_round
 from convsmith.runtime import CORES
 from convsmith.store import DATABASE, Store
 from convsmith.strategies import strategy_named
 
 PathLike = str | os.PathLike[str]
 _EXPORT_BUDGET = 120.0
-_LISTED_EXAMPLES = 50
 
 
 def search(
@@ -102,8 +100,8 @@ def resume(
                 if (name := store.get("config")[key]).startswith(CUSTOM) and key not in custom:
                     raise InputError(f"resume this run from Python, with {key}={name.removeprefix(CUSTOM)}")
             if not original_data:
-                _check_unchanged(store)
-            _extend(store, added.budget, added.trials)
+                check_unchanged(store)
+            extend(store, added.budget, added.trials)
             _carry_on(store, started, progress, custom, store.get("data"))
     return Run(run)
 
@@ -118,7 +116,7 @@ def export_trial(
             raise InputError(f"--trial {trial}: the run has no such trial with a score. `convsmith show` lists them")
         config = checked(Config, store.get("config"))
         seconds = checked(Config, {"budget": budget}).budget or (config.budget and min(config.budget, _EXPORT_BUDGET))
-        current, run_clock = Round(_next_round(store), 0.0, seconds, None), store.get("clock", 0.0)
+        current, run_clock = Round(next_round(store), 0.0, seconds, None), store.get("clock", 0.0)
         try:
             with (
                 watching(progress) as listener,
@@ -152,58 +150,17 @@ def _new_folder(path: Path) -> Iterator[Path]:
         raise
 
 
-def _next_round(store: Store) -> int:
-    store.set(last_round=(number := store.get("last_round", 0) + 1))
-    return int(number)
-
-
-def _extend(store: Store, budget: float | None, trials: int | None) -> None:
-    """Lengthen the open round if it is still searching. Otherwise queue another."""
-    if not budget and not trials:
-        return
-    rounds = [Round(**record) for record in store.get("rounds")]
-    last = rounds[-1] if rounds else None
-    if last and not store.get(last.fact("finish")) and (last.budget or not budget) and (last.trials or not trials):
-        longer = replace(
-            last, budget=last.budget and last.budget + (budget or 0), trials=last.trials and last.trials + (trials or 0)
-        )
-        store.set(
-            rounds=list(map(vars, [*rounds[:-1], longer])), **{last.fact("find"): False, last.fact("tune"): False}
-        )
-    else:
-        following = Round(_next_round(store), store.get("clock", 0.0), budget, trials)
-        store.set(rounds=list(map(vars, [*rounds, following])), finished=False)
-
-
-def _check_unchanged(store: Store) -> None:
-    folder, data = store.folder / "data", store.get("data")
-    if not data or data == "planted" or not (folder / INDEX).exists():
-        return
-    dataset, config = Dataset.load(folder), checked(Config, store.get("config"))
-    try:
-        entries = list_all(data, config, folder).entries
-        change = first_change(entries, dataset.stamps, dataset.layout)
-    except InputError as error:
-        change = str(error)
-    if change:
-        raise InputError(
-            f"the data has changed since this run began: {change}. Start a new search, or pass --original-data "
-            "to go on with the images as they were"
-        )
-
-
 def _carry_on(store: Store, started: float, progress: bool, custom: dict[str, Any], data: Any) -> None:
     config, clock = checked(Config, store.get("config")), Clock(started, store.get("clock", 0.0))
     strategy = custom.get("strategy") or strategy_named(config.strategy)
     with watching(progress) as listener, _resumable(store):
-        dataset = cache(lambda: _dataset(store, config, data, listener))
+        dataset = cache(lambda: dataset_of(store, config, data, listener))
         while rounds := store.get("rounds"):
             current = Round(**rounds[0])
             with opened(store, config, current, clock, listener, dataset) as session:
                 session.search(custom.get("space"), strategy)
-                Thread(
-                    target=import_module, args=["convsmith.report.page"]
-                ).start()  # on a core that export leaves idle
+                # On a core that export leaves idle.
+                Thread(target=import_module, args=["convsmith.report.page"]).start()
                 session.deliver()
             store.set(clock=clock())
             _write_report(store, "finished")
@@ -222,32 +179,6 @@ def _resumable(store: Store) -> Iterator[None]:
         if full or any(words in str(error) for words in ("disk is full", "No space left")):
             raise RunError(f"the disk is full. Free some space, then run `convsmith resume {store.folder}`") from None
         raise
-
-
-def _dataset(store: Store, config: Config, data: Any, listener: Listener) -> Dataset:
-    folder = store.folder / "data"
-    if (folder / INDEX).exists():
-        return Dataset.load(folder)
-    if data is None:
-        raise InputError("this run was stopped before it had read its arrays. Start it again")
-    dataset = prepare(as_data(data, config), config, folder)
-    summary = dataset.summary()
-    store.set(
-        classes=dataset.classes,
-        audit=summary
-        | {"skipped": summary["skipped"][: 20 * _LISTED_EXAMPLES]}
-        | {
-            "findings": [
-                finding | {"examples": finding["examples"][:_LISTED_EXAMPLES]} for finding in summary["findings"]
-            ]
-        },
-    )
-    dataset.save()
-    counts = ", ".join(f"{sum(classes.values()):,} {split}" for split, classes in summary["splits"].items())
-    listener.note(f"{len(dataset.classes)} classes. Images: {counts}.")
-    for finding in dataset.findings:
-        listener.note(finding.message + (f" Such as: {'; '.join(finding.examples[:3])}" if finding.examples else ""))
-    return dataset
 
 
 def _write_report(store: Store, status: str | None = None) -> None:

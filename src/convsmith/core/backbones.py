@@ -1,10 +1,12 @@
 """The pretrained networks that may join a search. All are timm models under Apache-2.0."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 REFERENCE_SIDE = 224
 WEIGHTS_FILE = "model.safetensors"
+TEACHERS = ("dinov2_small", "dinov2_base")
 
 
 class Cut(NamedTuple):
@@ -24,6 +26,10 @@ class Backbone:
     smallest_side: int = 32
     patch: int = 0  # transformers only
     larger: str | None = None  # the sibling to move up to when time allows
+
+    @property
+    def fewest_params(self) -> int:
+        return min(cut.params for cut in self.cuts.values())
 
     @property
     def repository(self) -> str:
@@ -78,3 +84,8 @@ BACKBONES = {
         75,
     ),
 }
+
+
+def within(names: Iterable[str], max_params: int | None) -> list[str]:
+    """Those that could be part of a model of this size."""
+    return [name for name in names if not max_params or BACKBONES[name].fewest_params < max_params]

@@ -81,6 +81,7 @@ class Plan(Settings):
     parsimony: NonNegativeFloat = 0.0  # score that a candidate must gain to be worth twice the multiply-adds
     adapt: bool = True  # fit augmentation and class weights to the data
     grow: bool = True  # size the finished network to the time left
+    distil: bool = True  # under a limit, let a large pretrained network teach the small one
     ensemble: PositiveInt = 8
     refit: bool = True  # end the finish by training on the validation images too
     patience: NonNegativeInt = 0  # end the finish after this many epochs without gain; 0: never

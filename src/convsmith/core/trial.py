@@ -24,6 +24,8 @@ class Fidelity:
     patience: int = 0
     stop_hopeless: bool = False
     averaged_views: bool = False  # score with the recipe's mirrored views averaged
+    taught: bool = False  # it also learns the run's lesson
+    carried_from: int | None = None  # the trial whose weights it starts with
 
 
 @dataclass(frozen=True)

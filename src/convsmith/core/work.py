@@ -47,6 +47,14 @@ class Machine:
     python_slowness: float = 1.0  # scales the estimates for export and report
 
 
+@dataclass(frozen=True, eq=False)
+class Lesson:
+    """What a large network makes of some of the pool's images."""
+
+    places: ndarray
+    features: ndarray
+
+
 @dataclass(frozen=True)
 class Assignment:
     trial: Trial
@@ -58,6 +66,8 @@ class Assignment:
     check_symmetries: bool = False
     pause_after: float = 30.0  # seconds, after which it sends a checkpoint back instead
     checkpoint: bytes | None = None
+    weights: bytes | None = None  # to start from
+    lesson: Lesson | None = None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A decoded and split data set, and the part of it that a search may see."""
 
 import json
+import os
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
@@ -87,6 +88,9 @@ class Dataset:
         ]
 
     def save(self) -> None:
+        """The index vouches for the pixels, so they reach the disk first."""
+        with open(self.folder / PIXELS, "r+b") as file:
+            os.fsync(file.fileno())
         record = {name: value for name, value in vars(self).items() if name not in ("folder", "pixels")}
         record |= {name: record[name].tolist() for name in _ARRAYS}
         write_atomically(self.folder / INDEX, json.dumps(record, default=vars))

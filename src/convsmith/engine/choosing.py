@@ -19,8 +19,9 @@ class Choice:
 
 def combined(trials: list[Trial], ledger: Ledger, setting: Setting) -> Choice:
     """Calibrate each member, give each family a say that falls with its error, and calibrate the whole."""
-    count = min(len(ledger.logits(trial)) for trial in trials)
-    labels, logits = setting.pool.labels[:count], [ledger.logits(trial)[:count].astype(np.float64) for trial in trials]
+    stored = list(map(ledger.logits, trials))
+    count = min(map(len, stored))
+    labels, logits = setting.pool.labels[:count], [own[:count].astype(np.float64) for own in stored]
     families = [trial.family for trial in trials]
     says = np.array([1 / (max(1 - trial.merit, 0) + 0.01) ** 2 / families.count(trial.family) for trial in trials])
     scales = [
@@ -32,14 +33,16 @@ def combined(trials: list[Trial], ledger: Ledger, setting: Setting) -> Choice:
     return Choice(trials, [overall * scale for scale in scales], metrics.softmax(overall * total))
 
 
+def _losses(choice: Choice, setting: Setting, count: int | None = None) -> np.ndarray:
+    probabilities = choice.probabilities[:count]
+    return metrics.brier_losses(probabilities, setting.pool.labels[: len(probabilities)], setting.metric)
+
+
 def _loss_gap(first: Choice, second: Choice, setting: Setting) -> tuple[float, float]:
     """How much higher the first's Brier loss is, and the standard error of that."""
     count = min(len(first.probabilities), len(second.probabilities))
-    labels = setting.pool.labels[:count]
-    one, other = (
-        metrics.brier_losses(choice.probabilities[:count], labels, setting.metric) for choice in (first, second)
-    )
-    return float((one - other).sum()), float((one - other).std() * np.sqrt(count))
+    gaps = _losses(first, setting, count) - _losses(second, setting, count)
+    return float(gaps.sum()), float(gaps.std() * np.sqrt(count))
 
 
 def choose(ledger: Ledger, setting: Setting) -> Choice:
@@ -52,12 +55,7 @@ def choose(ledger: Ledger, setting: Setting) -> Choice:
         if len(choice.trials) < setting.config.plan.ensemble:
             wider = combined([*choice.trials, trial], ledger, setting)
             gap, error = _loss_gap(wider, choice, setting)
-            flawless = (
-                metrics.brier_losses(
-                    choice.probabilities, setting.pool.labels[: len(choice.probabilities)], setting.metric
-                ).sum()
-                < 1e-3
-            )
+            flawless = _losses(choice, setting).sum() < 1e-3
             # Averaging nearly always helps, so a member is kept out only on evidence.
             choice = wider if gap < error and not flawless else choice
     if leaders:  # a finish can go wrong, or be cut short. The leader's score is flattered by having been picked.

@@ -9,7 +9,8 @@ from convsmith.core.errors import RunError
 from convsmith.core.trial import Result, Stage, Trial
 from convsmith.core.work import Assignment, Outcome, Pool
 from convsmith.engine.ledger import Ledger
-from convsmith.engine.progress import Clock, Listener, Round, Status
+from convsmith.engine.progress import Clock, Listener, Status
+from convsmith.engine.rounds import Round
 from convsmith.store import write_atomically
 from convsmith.workers.crew import Crew
 from convsmith.workers.tasks import Task, TaskError, WorkerLostError
@@ -85,9 +86,7 @@ class Dispatcher:
         ends = (flight.ends, flight.cut_off, trial.fidelity.seconds and now + trial.fidelity.seconds)
         flight.ends = min(filter(None, ends), default=None)
         seconds = None if flight.ends is None else max(flight.ends - now, 1e-3)
-        job = self.assign(replace(trial, fidelity=replace(trial.fidelity, seconds=seconds)))
-        if (checkpoint := self.ledger.store.trial_file(trial.id, "checkpoint")).exists():
-            job = replace(job, checkpoint=checkpoint.read_bytes())
+        job = self.ledger.supplied(self.assign(replace(trial, fidelity=replace(trial.fidelity, seconds=seconds))))
         expected = seconds or 5 * self.expected_seconds(trial)
         if trial.family != "frozen" and trial.fidelity.folds == 1:
             expected = min(expected, 2 * job.pause_after)

@@ -1,15 +1,15 @@
 """The finish stage: size the winners to the time that is left, and train them properly."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 
 from convsmith.core.architecture import Architecture
-from convsmith.core.backbones import BACKBONES
 from convsmith.core.trial import Fidelity, Trial
 from convsmith.engine.setting import Setting, candidate_of
-from convsmith.spaces.networks import Candidate, side_of
-from convsmith.spaces.pretrained import backbone_layers
+from convsmith.engine.sizing import ladder, largest_probe, widest
+from convsmith.spaces.networks import Candidate
 
 _NARROW_EPOCHS = 3  # with time for more, over half of the gain goes to a wider network
 _PARAMS_AN_IMAGE, _PARAMS_ANYWAY = 250, 300_000  # few images can't fill a very wide network
@@ -25,7 +25,8 @@ class Finisher:
     setting: Setting
     symmetries: list[str]
     grow: bool
-    spare: Trial | None = None  # out of the race, but worth the time that frozen features can't use
+    leaders: Mapping[str, Trial]  # the best of each family, whose weights are kept
+    taught: bool = False
     slowdown: float = 1.0  # measured latency over estimated
 
     def plan(self, winners: list[Trial], seconds: float, most: int) -> list[Trial]:
@@ -38,7 +39,9 @@ class Finisher:
         threads = max(setting.threads, setting.most_threads // lanes)
         free, members = [seconds] * lanes, list[Trial]()
         trained = [trial for trial in winners if trial.family != "frozen"]
-        extras = list(islice(cycle(trained), most)) or ([self.spare] if self.spare else [])
+        # A network from scratch that is out of the race is still worth the time that frozen features can't use.
+        spare = [trial for family, trial in self.leaders.items() if family == "scratch"]
+        extras = list(islice(cycle(trained), most)) or spare
         for place, winner in enumerate(winners + extras):
             lane = free.index(max(free))
             if len(members) >= most or (place >= len(winners) and free[lane] < max(0.2 * seconds, 3)):
@@ -47,8 +50,23 @@ class Finisher:
             member = self._member(winner, free[lane] / sharing, threads, lanes, math.ceil((most - place) / lanes))
             delivery = setting.costs.delivery(member)
             free = [left - delivery - (member.fidelity.seconds or 0) * (i == lane) for i, left in enumerate(free)]
-            members.append(member)
+            members.append(self._carried(member, members))
         return [self._sized(member) for member in members]
+
+    def epochs(self, winner: Trial, seconds: float) -> float:
+        """About how many it would get alone."""
+        threads = self.setting.most_threads
+        speed = self._speed(winner, self._widened(winner, seconds, threads), threads)
+        return self.setting.config.plan.finish_epochs or seconds * speed / self.setting.train_images
+
+    def _carried(self, member: Trial, earlier: list[Trial]) -> Trial:
+        """A network that isn't resized goes on from its weights. Further members start afresh, so as to differ."""
+        leader, plan = self.leaders.get(member.family), self.setting.config.plan
+        if not plan.promote or plan.finish_epochs or member.family == "frozen" or not leader:
+            return member
+        if leader.architecture != member.architecture or any(e.fidelity.carried_from == leader.id for e in earlier):
+            return member
+        return replace(member, fidelity=replace(member.fidelity, carried_from=leader.id))
 
     def lanes(self, winners: list[Trial], seconds: float, most: int) -> int:
         """One network takes all the cores while it can use them."""
@@ -76,6 +94,7 @@ class Finisher:
             threads=threads,
             refit=plan.refit and not plan.patience and setting.val_images > _WORTH_REFITTING * len(setting.pool.rows),
             patience=plan.patience,
+            taught=self.taught,
             averaged_views=plan.adapt and winner.family != "frozen" and not setting.config.max_latency,
         )
         if winner.family == "frozen":
@@ -118,42 +137,16 @@ class Finisher:
             epochs = seconds * self._speed(winner, found, threads) / self.setting.train_images
             # Cost and parameters go with the square of the width.
             most_params = max(_PARAMS_ANYWAY, _PARAMS_AN_IMAGE * self.setting.train_images)
-            widest = min(_WIDEST, math.sqrt(max(1, most_params / winner.params)))
-            factor = min(max(epochs / _NARROW_EPOCHS, 1) ** 0.3, widest)
-        while not self._fits(found.architecture.widened(factor)) and factor > 0.1:
-            factor *= 0.97
-        return found._replace(architecture=found.architecture.widened(factor))
+            ceiling = min(_WIDEST, math.sqrt(max(1, most_params / winner.params)))
+            factor = min(max(epochs / _NARROW_EPOCHS, 1) ** 0.3, ceiling)
+        return found._replace(architecture=widest(found.architecture, factor, self._fits))
 
     def _frozen(self, winner: Trial, seconds: float, fidelity: Fidelity, lanes: int) -> Trial:
         """The largest backbone and resolution that still leave time for enough images."""
         setting = self.setting
-        images = len(setting.pool.rows)
-        enough = min(images, max(_HEAD_IMAGES, _HEAD_IMAGES_A_CLASS * setting.pool.problem.classes))
-        chosen = None
-        for candidate in self._ladder(candidate_of(winner)):
-            member = setting.trial("finish", candidate, fidelity)
-            loading = setting.costs.machine.python_slowness * (0.5 + member.params * 1e-8)
-            left = seconds - setting.costs.delivery(member) * lanes
-            speed = self._speed(winner, candidate, fidelity.threads)
-            if chosen is None or ((left - loading) * speed >= enough and self._fits(candidate.architecture)):
-                taken = max(min(left, loading + 1.25 * images / speed), seconds / 20)
-                val_images = max(setting.pool.problem.classes * 3, 300, round(taken * speed / 6))
-                chosen = replace(member, fidelity=replace(fidelity, seconds=taken, val_images=val_images))
-        assert chosen
-        return replace(chosen, parent=winner.id)
-
-    def _ladder(self, found: Candidate) -> list[Candidate]:
-        """From the cheapest to the best."""
-        layer, shape = found.architecture.backbone, self.setting.pool.problem.shape
-        if not self.grow or not layer:
-            return [found]
-        backbone = BACKBONES[layer.name]
-        sides = [side for side in backbone.sides if side <= max(168, 2 * side_of(shape))]
-        rungs = [(layer.name, side) for side in sides]
-        if backbone.larger and backbone.larger in self.setting.backbones:
-            rungs += [(backbone.larger, side) for side in sides if side >= 140]
-        head = found.architecture.layers[-1]
-        return [
-            found._replace(architecture=Architecture((*backbone_layers(shape, name, layer.depth, side), head)))
-            for name, side in rungs
-        ]
+        enough = max(_HEAD_IMAGES, _HEAD_IMAGES_A_CLASS * setting.pool.problem.classes)
+        found = candidate_of(winner)
+        cheapest, *larger = ladder(setting, found) if self.grow else [found]
+        rungs = [cheapest, *(candidate for candidate in larger if self._fits(candidate.architecture))]
+        probe = largest_probe(setting, rungs, seconds, fidelity, enough, lambda p: setting.costs.delivery(p) * lanes)
+        return replace(probe, parent=winner.id)

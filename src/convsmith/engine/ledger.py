@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from convsmith.core.trial import Stage, Trial
-from convsmith.core.work import Outcome
-from convsmith.store import Store, write_atomically
+from convsmith.core.work import Assignment, Lesson, Outcome
+from convsmith.store import LESSON, Store, write_atomically
 
 
 class Ledger:
@@ -63,6 +63,18 @@ class Ledger:
 
     def logits(self, trial: Trial) -> np.ndarray:
         return np.asarray(np.load(self.store.trial_file(trial.id, "logits")))
+
+    def supplied(self, job: Assignment) -> Assignment:
+        """With the files that its trial trains from."""
+        fidelity, checkpoint = job.trial.fidelity, self.store.trial_file(job.trial.id, "checkpoint")
+        if checkpoint.exists():
+            job = replace(job, checkpoint=checkpoint.read_bytes())
+        elif fidelity.carried_from:
+            job = replace(job, weights=self.store.trial_file(fidelity.carried_from, "weights").read_bytes())
+        if fidelity.taught:
+            with np.load(self.store.folder / LESSON) as arrays:
+                job = replace(job, lesson=Lesson(**arrays))
+        return job
 
     def discard_files(self, trial: Trial) -> None:
         if trial.id not in (self.store.get("delivered") or {}).get("trials", ()):

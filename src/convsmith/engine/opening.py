@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from convsmith.core.architecture import Architecture
-from convsmith.core.backbones import BACKBONES
+from convsmith.core.backbones import BACKBONES, TEACHERS, within
 from convsmith.core.config import Config
 from convsmith.core.errors import InputError
 from convsmith.core.layers import Pretrained
@@ -18,7 +18,8 @@ from convsmith.engine.costs import Costs
 from convsmith.engine.dispatch import Dispatcher
 from convsmith.engine.downloads import Downloads
 from convsmith.engine.ledger import Ledger
-from convsmith.engine.progress import Clock, Listener, Round, Status
+from convsmith.engine.progress import Clock, Listener, Status
+from convsmith.engine.rounds import Round
 from convsmith.engine.session import Session
 from convsmith.engine.setting import Setting
 from convsmith.engine.staffing import staffed
@@ -73,14 +74,14 @@ def _wanted_backbones(config: Config) -> list[str]:
         return names
     if not config.pretrained or config.space not in ("auto", "pretrained"):
         return []
-    smallest = {name: min(cut.params for cut in backbone.cuts.values()) for name, backbone in BACKBONES.items()}
-    return [name for name, params in smallest.items() if params < (config.max_params or np.inf)]
+    racing = within(BACKBONES, config.max_params)
+    return [name for name in BACKBONES if name in racing or (config.plan.distil and name in TEACHERS)]
 
 
 def _available(downloads: Downloads | None, wanted: list[str], config: Config, listener: Listener) -> list[str]:
     needed = bool(wanted and config.architecture) or config.space == "pretrained"
     available = downloads.available(None if needed or not config.budget else config.budget / 5) if downloads else []
-    if needed and (not available or (config.architecture and available != wanted)):
+    if needed and (not within(available, config.max_params) or (config.architecture and available != wanted)):
         raise InputError("the pretrained weights aren't cached and can't be downloaded, or are over --max-params")
     if wanted and not available:
         listener.note("No pretrained weights are cached or could be downloaded, so the search goes on without them.")

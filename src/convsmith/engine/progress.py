@@ -17,24 +17,6 @@ class Clock:
 
 
 @dataclass(frozen=True)
-class Round:
-    """One pass through the stages. The first is the search, and each extension or export adds one."""
-
-    number: int
-    start: float  # on the run's clock
-    budget: float | None
-    trials: int | None
-
-    def fact(self, name: str) -> str:
-        """The store's name for something about this round."""
-        return f"round {self.number}: {name}"
-
-    @property
-    def end(self) -> float | None:
-        return None if self.budget is None else self.start + self.budget
-
-
-@dataclass(frozen=True)
 class Status:
     stage: str
     budget: float | None = None

@@ -3,11 +3,12 @@
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from convsmith.core.architecture import Architecture
+from convsmith.core.backbones import within
 from convsmith.core.config import Config
 from convsmith.core.errors import RunError
 from convsmith.core.trial import Trial
@@ -16,11 +17,13 @@ from convsmith.data.dataset import Dataset
 from convsmith.engine import delivery
 from convsmith.engine.choosing import Choice, choose, combined
 from convsmith.engine.dispatch import Dispatcher
-from convsmith.engine.exploring import Explorer, symmetries
+from convsmith.engine.exploring import Explorer
 from convsmith.engine.finishing import Finisher
 from convsmith.engine.ledger import Ledger
 from convsmith.engine.setting import Setting, candidate_of
 from convsmith.engine.staffing import Staff
+from convsmith.engine.standings import symmetries
+from convsmith.engine.teaching import FEWEST_EPOCHS, is_taught
 from convsmith.spaces import FROM_SCRATCH
 from convsmith.spaces.base import Space
 from convsmith.spaces.networks import Candidate, FixedSpace, NetworkSpace
@@ -57,7 +60,7 @@ class Session:
                 store.set(**{self._key(stage.__name__): True})
         most, grow = self.config.plan.ensemble, self.config.plan.grow and not self.config.architecture
         most = most if setting.timed else min(most, 2)  # with no budget, there is no time that must be filled
-        self._finish(explorer.winners(), most, grow, _UNTIMED_FINISH * explorer.find_seconds)
+        self._finish(explorer.winners(), most, grow, _UNTIMED_FINISH * explorer.pace.find_seconds)
 
     def deliver(self) -> None:
         store = self.store
@@ -91,7 +94,8 @@ class Session:
         return self.store.get(self._key(name))
 
     def _space(self, custom: type[NetworkSpace] | None) -> Space[Candidate]:
-        config, problem, backbones = self.config, self.setting.pool.problem, self.setting.backbones
+        config, problem = self.config, self.setting.pool.problem
+        backbones = within(self.setting.backbones, config.max_params)
         if config.architecture:
             return FixedSpace(problem, Architecture.parse(config.architecture))
         if custom or config.space in FROM_SCRATCH:
@@ -100,27 +104,32 @@ class Session:
             return PretrainedSpace(problem, backbones)
         return RaceSpace(problem, backbones) if backbones else ModernSpace(problem)
 
-    def _finish(self, winners: list[Trial], most: int, grow: bool, untimed_seconds: float) -> None:
+    def _planned(self, winners: list[Trial], most: int, grow: bool, untimed_seconds: float) -> list[Trial]:
         setting, dispatcher, end = self.setting, self.dispatcher, self.dispatcher.round.end
 
-        def plan() -> list[dict[str, Any]]:
-            finisher = Finisher(setting, symmetries(self._ledger), grow, self._ledger.leaders.get("scratch"))
-            for _ in range(5):
-                seconds = (
-                    untimed_seconds if end is None else max(end - dispatcher.clock() - setting.costs.closing, 0.01)
-                )
-                members = finisher.plan(winners, seconds, most)
-                if not (limit := self.config.max_latency):
-                    break
-                # A hard limit can't rest on an estimate: time the network before spending the budget on it.
-                measured = _LATENCY_MARGIN * self._exported("measure_latency", [Member(members[0], None)]) / 1000
-                estimated = setting.measured.latency(candidate_of(members[0]).architecture, members[0].macs)
-                if measured <= limit:
-                    break
-                finisher = replace(finisher, slowdown=max(1.05 * finisher.slowdown, measured / estimated))
-            return [vars(m) | {"fidelity": vars(m.fidelity), "result": vars(m.result)} for m in members]
+        def seconds() -> float:
+            return untimed_seconds if end is None else max(end - dispatcher.clock() - setting.costs.closing, 0.01)
 
-        members = [trial_from(record) for record in self._once("finish", plan)]
+        finisher, best = Finisher(setting, symmetries(self._ledger), grow, self._ledger.leaders), winners[0]
+        small = setting.limited and best.family == "scratch"
+        if small and self.config.plan.distil and finisher.epochs(best, seconds()) >= FEWEST_EPOCHS:
+            finisher = replace(finisher, taught=is_taught(setting, dispatcher, best, seconds()))
+        for _ in range(5):
+            members = finisher.plan(winners, seconds(), most)
+            if not (limit := self.config.max_latency):
+                break
+            # A hard limit can't rest on an estimate: time the network before spending the budget on it.
+            measured = _LATENCY_MARGIN * self._exported("measure_latency", [Member(members[0], None)]) / 1000
+            estimated = setting.measured.latency(candidate_of(members[0]).architecture, members[0].macs)
+            if measured <= limit:
+                break
+            finisher = replace(finisher, slowdown=max(1.05 * finisher.slowdown, measured / estimated))
+        return members
+
+    def _finish(self, winners: list[Trial], most: int, grow: bool, untimed_seconds: float) -> None:
+        setting, dispatcher, end = self.setting, self.dispatcher, self.dispatcher.round.end
+        plan = self._once("finish", lambda: list(map(asdict, self._planned(winners, most, grow, untimed_seconds))))
+        members = list(map(trial_from, plan))
         waiting = iter(members[len(self._ledger.of("finish", dispatcher.round.number)) :])
         deadline = end and end - setting.costs.closing - sum(map(setting.costs.delivery, members))
 

@@ -14,6 +14,7 @@ from convsmith.core.work import Assignment, Machine, Pool
 from convsmith.engine.costs import Costs, speed_up
 from convsmith.engine.recipes import recipe_for
 from convsmith.spaces.networks import Candidate
+from convsmith.spaces.staged import ModernSpace
 
 _FREE_MACS_A_PIXEL = 1000  # below this, halving a network's work earns next to nothing
 
@@ -46,6 +47,12 @@ class Setting:
     @cached_property
     def train_images(self) -> int:
         return int(np.count_nonzero(self.pool.folds))
+
+    @cached_property
+    def usual_speed(self) -> float:
+        """Images a second on one worker, for the default space's first network."""
+        modern = ModernSpace(self.pool.problem)
+        return self.images_per_second(modern.complete(modern.starts()[0]).candidate, self.threads)
 
     @property
     def val_images(self) -> int:

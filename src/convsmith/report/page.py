@@ -87,7 +87,7 @@ def write_report(store: Store, private: bool | None = None, status: str | None =
         mistakes=mistakes,
         command=command,
         settings=settings,
-        facts={name: store.get(name) for name in ("created", "versions", "host", "machine")},
+        facts={name: store.get(name) for name in ("created", "versions", "host", "machine", "teacher")},
     )
     write_atomically(store.folder / "report.html", page)
     return store.folder / "report.html"

@@ -58,6 +58,8 @@ class Point(Generic[T]):
 
 
 class Space(ABC, Generic[T]):
+    sizes: Sequence[str] = ()  # decisions to lower, in this order, when a start breaks a limit
+
     @abstractmethod
     def design(self, choose: Choose) -> T:
         """Build one candidate, calling `choose` for each decision. Equal candidates count as one."""

@@ -20,9 +20,9 @@ class Limited(Space[T]):
         return [self._shrunk(start) for start in self._space.starts()]
 
     def _shrunk(self, start: Mapping[str, Any]) -> Mapping[str, Any]:
-        """A start that breaks a limit is narrowed, or failing that given fewer pixels, until it fits."""
+        """A start that breaks a limit is made smaller in one decision, until it fits."""
         point = self.complete(start)
-        sizes = [step for name in ("width", "resolution") for step in point.steps if step[0].name.endswith(name)]
+        sizes = [step for name in self._space.sizes for step in point.steps if step[0].name == name]
         smaller = [
             {decision.name: option} for decision, value in sizes for option in decision.options[::-1] if option < value
         ]

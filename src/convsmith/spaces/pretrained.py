@@ -21,7 +21,7 @@ class PretrainedSpace(NetworkSpace):
 
     def __init__(self, problem: Problem, backbones: Sequence[str]) -> None:
         super().__init__(problem)
-        self._backbones = backbones
+        self._backbones, self.sizes = backbones, [f"{name}.resolution" for name in backbones]
 
     def design(self, choose: Choose) -> Candidate:
         name = choose("backbone", self._backbones)
@@ -53,6 +53,7 @@ class RaceSpace(NetworkSpace):
     def __init__(self, problem: Problem, backbones: Sequence[str]) -> None:
         super().__init__(problem)
         self._spaces = {"scratch": ModernSpace(problem), "pretrained": PretrainedSpace(problem, backbones)}
+        self.sizes = [name for space in self._spaces.values() for name in space.sizes]
 
     def design(self, choose: Choose) -> Candidate:
         return self._spaces[choose("origin", tuple(self._spaces))].design(choose)

@@ -16,6 +16,8 @@ _LARGEST_FIRST_MAP = 56
 class ModernSpace(NetworkSpace):
     """Resolution, stem, stages, widths, kernel, down-sampling, depth, residuals and head."""
 
+    sizes = ("width", "resolution")
+
     def design(self, choose: Choose) -> Candidate:
         side = choose("resolution", self._sides())
         stride = choose("stem", self._strides(side))

@@ -88,7 +88,15 @@ class TabularQ(EpsilonGreedy):
         yield from super().candidates(rng, progress)
 
     def _worth(self, point: Point[Any]) -> float:
-        return sum(self.values(d, ())[d.index(value)] - self.settings.initial_q for d, value in point.steps)
+        return self._gain(self._moves(point))
+
+    def _moves(self, point: Point[Any]) -> list[_Move]:
+        return [_Move(self.table[self._state(d)], d.options[d.index(value)], d.options) for d, value in point.steps]
+
+    def _gain(self, episode: list[_Move]) -> float:
+        """How far its steps' values have risen, in all."""
+        initial = self.settings.initial_q
+        return sum([values.get(action, initial) - initial for values, action, _ in episode])
 
     def register(self, proposal: Proposal) -> None:
         self.memory += [self._episode_of[self.proposed[place].candidate] for place in proposal.repeats]
@@ -97,9 +105,7 @@ class TabularQ(EpsilonGreedy):
     def tell(self, point: Point[Any], score: float | None) -> None:
         super().tell(point, score)
         newest = self._episode_of[point.candidate] = len(self._episodes)
-        self._episodes.append(
-            [_Move(self.table[self._state(d)], d.options[d.index(value)], d.options) for d, value in point.steps]
-        )
+        self._episodes.append(self._moves(point))
         self.memory.append(newest)
         rewards = self._rewards()
         rng = Random(f"{self.config.seed}/replay/{newest}")
@@ -123,6 +129,6 @@ class TabularQ(EpsilonGreedy):
     def _shared(self, episode: list[_Move], reward: float) -> None:
         """The steps' values add up to the reward, so that none is blamed for what another did."""
         initial = self.settings.initial_q
-        error = reward - initial - sum([values.get(action, initial) - initial for values, action, _ in episode])
+        error = reward - initial - self._gain(episode)
         for values, action, _ in episode:
             values[action] = values.get(action, initial) + self.settings.alpha * error / len(episode)

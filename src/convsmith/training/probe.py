@@ -1,6 +1,7 @@
 """A frozen backbone: compute its features once, then fit only the head."""
 
 import time
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,8 +21,14 @@ _MOST_FEATURE_VALUES = 2**26
 _FITTING_COST = 3 * 60 * 2  # multiply-adds for each feature and class of each image
 
 
-def fit_probe(pool: Pool, job: Assignment, deadline: float | None) -> tuple[dict[str, Tensor], np.ndarray, int]:
-    """The head's weights, the logits of the first validation images, and how many images it learned from."""
+class Probe(NamedTuple):
+    head: dict[str, Tensor]
+    logits: np.ndarray  # of the first validation images
+    places: np.ndarray  # of the images that it had time for
+    features: Tensor  # of those, standardised
+
+
+def fit_probe(pool: Pool, job: Assignment, deadline: float | None) -> Probe:
     recipe, fidelity = Recipe(**job.trial.recipe), job.trial.fidelity
     network = Network(Architecture.parse(job.trial.architecture), pool.problem)
     order = _reading_order(pool, fidelity.val_images)
@@ -51,7 +58,7 @@ def fit_probe(pool: Pool, job: Assignment, deadline: float | None) -> tuple[dict
         head = fitted(torch.ones_like(held_out), penalty, head)
     weight = head[:, :-1] / spread
     last = f"layers.{len(network.layers) - 1}"
-    return {f"{last}.weight": weight, f"{last}.bias": head[:, -1] - weight @ centre}, logits, len(order)
+    return Probe({f"{last}.weight": weight, f"{last}.bias": head[:, -1] - weight @ centre}, logits, order, features)
 
 
 def _fewest_images(pool: Pool) -> int:
@@ -64,10 +71,9 @@ def _reading_order(pool: Pool, most_val: int | None) -> np.ndarray:
     val, train = np.flatnonzero(pool.folds == 0)[:most_val], np.flatnonzero(pool.folds > 0)
     counts = np.bincount(pool.labels[train])[pool.labels[train]]
     train = train[(np.arange(len(train)) * np.sqrt(counts)).argsort(kind="stable")]
-    val_turns = np.arange(len(val))
-    turns = np.concatenate(
-        [np.maximum(1.5 * val_turns, 4 * val_turns - 200), np.arange(len(train))]
-    )  # 2 in 5, then 1 in 5
+    count = np.arange(len(val))
+    val_turns = np.maximum(1.5 * count, 4 * count - 200)  # 2 in 5, then 1 in 5
+    turns = np.concatenate([val_turns, np.arange(len(train))])
     return np.concatenate([val, train])[turns.argsort(kind="stable")]
 
 

@@ -20,6 +20,7 @@ from convsmith.modules.backbone import Backbone
 from convsmith.modules.basic import Whitening
 from convsmith.modules.network import Network, to_bytes
 from convsmith.training.augment import augment
+from convsmith.training.distilling import Pupil
 from convsmith.training.graphs import Graphed
 from convsmith.training.hardware import autocast, device
 from convsmith.training.images import images_of
@@ -68,8 +69,11 @@ class Trainer:
 
     def _begin(self) -> None:
         torch.manual_seed(self.job.seed + self.progress.restarts)
-        network = Network(Architecture.parse(self.job.trial.architecture), self.pool.problem)
-        self.network: Network = network.to(device(), memory_format=torch.channels_last)  # type: ignore[call-overload]
+        architecture = Architecture.parse(self.job.trial.architecture)
+        network = self.network = Network(architecture, self.pool.problem)
+        self._pupil = Pupil(network, architecture, self.pool, self.job.lesson) if self.job.lesson else None
+        self._trained = nn.ModuleList(filter(None, (network, self._pupil)))
+        self._trained.to(device(), memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.images = images_of(self.pool, network.shape)
         for module in network.modules():
             if isinstance(module, Backbone):
@@ -79,15 +83,18 @@ class Trainer:
                 module.fit(self.images[torch.from_numpy(sample).to(device())])
             elif self.recipe.init == "xavier" and isinstance(module, nn.Conv2d | nn.Linear):
                 xavier(module)
-        self._optimiser = Optimiser(network, self.recipe)
+        if self.job.weights and not self.progress.restarts:
+            network.load_state_dict(load(self.job.weights))
+        self._optimiser = Optimiser(self._trained, self.recipe)
 
     def _step(self, batch: Tensor) -> None:
         places, phases = batch
         images = augment(self.images[places], phases, self.recipe)
         with autocast(self.recipe.precision):
             logits = self.network.classify(images).float()
+            taught = self._pupil(places) if self._pupil else None
         loss = F.cross_entropy(logits, self._labels[places], label_smoothing=self.recipe.label_smoothing)
-        loss.backward()
+        (loss if taught is None else loss + taught).backward()
         self._optimiser.step()
         self._loss_sum += loss.detach()
 
@@ -127,13 +134,7 @@ class Trainer:
                 if self._hopeless():
                     now.cut_short = True
                     break
-            if (
-                epoch_ended
-                and epoch == 1
-                and now.restarts < self.recipe.restarts
-                and now.share < 0.5
-                and self._at_chance()
-            ):
+            if epoch_ended and epoch == 1 and self._worth_restarting():
                 self.progress = Progress(restarts=now.restarts + 1, seconds=now.seconds)
                 self._begin()
                 return self.run(seconds and seconds - spent, pause_after - spent)
@@ -189,7 +190,10 @@ class Trainer:
         probabilities = metrics.softmax(self.score_validation())
         return metrics.score(probabilities, self.pool.labels[self.val], metric or self.job.metric)
 
-    def _at_chance(self) -> bool:
+    def _worth_restarting(self) -> bool:
+        """If it is still at chance."""
+        if self.progress.restarts >= self.recipe.restarts or self.progress.share >= 0.5:
+            return False
         labels = self.pool.labels[self.val]
         chance = 1 / len(np.unique(labels))
         return self._validation_score("balanced_accuracy") < chance + math.sqrt(chance * (1 - chance) / len(labels))
@@ -205,6 +209,7 @@ class Trainer:
 
     def checkpoint(self) -> bytes:
         parts = {"network": self.network.state_dict(), "optimiser": self._optimiser.state(), "best": self._best_weights}
+        parts["pupil"] = self._pupil.state_dict() if self._pupil else {}
         tensors = {f"{part}:{name}": tensor for part, named in parts.items() for name, tensor in named.items()}
         tensors["progress:"] = torch.tensor(list(json.dumps(asdict(self.progress)).encode()), dtype=torch.uint8)
         tensors["random:"] = torch.get_rng_state()
@@ -217,6 +222,8 @@ class Trainer:
             return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
 
         self.network.load_state_dict(part("network:"))
+        if self._pupil:
+            self._pupil.load_state_dict(part("pupil:"))
         self._optimiser.restore(part("optimiser:"))
         self._best_weights = part("best:")
         self.progress = Progress(**json.loads(bytes(tensors["progress:"].tolist())))

@@ -8,8 +8,9 @@ import torch
 
 from convsmith import metrics
 from convsmith.core.trial import Result
-from convsmith.core.work import Assignment, Outcome, Pool
+from convsmith.core.work import Assignment, Lesson, Outcome, Pool
 from convsmith.modules.network import to_bytes
+from convsmith.training.distilling import principal_components
 from convsmith.training.hardware import device
 from convsmith.training.probe import fit_probe
 from convsmith.training.scoring import symmetries_of
@@ -20,11 +21,7 @@ _MACS_A_THREAD = 10**9  # with less in a step, threads spend their time waiting 
 
 
 def run_trial(pool: Pool, job: Assignment) -> Outcome:
-    began, fidelity = time.monotonic(), job.trial.fidelity
-    deadline = None if fidelity.seconds is None else began + fidelity.seconds
-    device()
-    work = job.trial.macs * min(job.trial.recipe["batch"], len(pool.rows))
-    torch.set_num_threads(min(fidelity.threads, 1 + work // _MACS_A_THREAD))
+    began, deadline = time.monotonic(), _set_up(pool, job)
     try:
         outcome = (_probe if job.trial.family == "frozen" else _train)(pool, job, deadline)
     except (RuntimeError, MemoryError) as error:
@@ -32,6 +29,22 @@ def run_trial(pool: Pool, job: Assignment) -> Outcome:
             raise MemoryError(str(error)[:200] or "out of memory") from None
         raise
     return replace(outcome, result=replace(outcome.result, seconds=time.monotonic() - began))
+
+
+def teach(pool: Pool, job: Assignment) -> tuple[Result, Lesson]:
+    """How well a frozen backbone does, and what it sees in each image."""
+    probe = fit_probe(pool, job, _set_up(pool, job))
+    features = principal_components(probe.features, torch.from_numpy(pool.folds[probe.places] > 0))
+    return _scored(probe.logits, pool.labels[: len(probe.logits)], job), Lesson(probe.places, features)
+
+
+def _set_up(pool: Pool, job: Assignment) -> float | None:
+    """Returns the deadline."""
+    fidelity = job.trial.fidelity
+    device()
+    work = job.trial.macs * min(job.trial.recipe["batch"], len(pool.rows))
+    torch.set_num_threads(min(fidelity.threads, 1 + work // _MACS_A_THREAD))
+    return None if fidelity.seconds is None else time.monotonic() + fidelity.seconds
 
 
 def _scored(logits: np.ndarray, labels: np.ndarray, job: Assignment) -> Result:
@@ -46,9 +59,9 @@ def _sets_record(result: Result, job: Assignment) -> bool:
 
 def _probe(pool: Pool, job: Assignment, deadline: float | None) -> Outcome:
     began = time.monotonic()
-    head, logits, images = fit_probe(pool, job, deadline)
+    head, logits, places, _ = fit_probe(pool, job, deadline)
     result = _scored(logits, pool.labels[: len(logits)], job)
-    result = replace(result, images=images, images_per_second=images / (time.monotonic() - began))
+    result = replace(result, images=len(places), images_per_second=len(places) / (time.monotonic() - began))
     return Outcome(result, logits, to_bytes(head) if _sets_record(result, job) else None)
 
 

@@ -1,0 +1,38 @@
+"""How the time before the finish is cut into trials."""
+
+import math
+from dataclasses import dataclass
+
+from convsmith.engine.rounds import Round
+from convsmith.engine.setting import Setting
+
+
+@dataclass(frozen=True)
+class Pace:
+    find_seconds: float  # for a trial of the usual cost
+    tune_seconds: float
+    tunes: int
+    find_end: float | None = None  # on the run's clock
+    tune_span: float | None = None
+
+
+def pace_of(setting: Setting, current: Round, began: float) -> Pace:
+    """`began` is when the round's first trial could start."""
+    plan = setting.config.plan
+    counted_tunes = round(plan.tune_ratio * (current.trials or 0))
+    if current.end is None:
+        seconds = max(2 * setting.train_images, 10_000) / setting.usual_speed
+        return Pace(seconds, 3 * seconds, counted_tunes)
+    usable = max(current.end - began - setting.costs.closing, 1e-3)
+    waves = max(2, round(5.5 * math.sqrt(usable / 100)))
+    find_waves, tune_waves = (
+        math.ceil(current.trials / setting.workers) if current.trials else waves,
+        max(1, waves // 4),
+    )
+    find_seconds, tune_seconds = usable * plan.find_share / find_waves, usable * plan.tune_share / tune_waves
+    tunes = tune_waves * setting.workers * (tune_seconds > 1.5 * find_seconds)
+    if plan.tune_epochs:
+        tunes = counted_tunes if current.trials else 10**9
+    # Counted trials are all wanted, so they may eat into the finish.
+    find_end = began + usable * max(plan.find_share, 0.6 * bool(current.trials))
+    return Pace(find_seconds, tune_seconds, tunes, find_end, usable * plan.tune_share)

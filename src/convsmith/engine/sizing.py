@@ -1,0 +1,70 @@
+"""Scale a network to what the time and the limits allow."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from convsmith.core.architecture import Architecture, round_width
+from convsmith.core.backbones import BACKBONES
+from convsmith.core.layers import Conv
+from convsmith.core.trial import Fidelity, Trial
+from convsmith.engine.setting import Setting
+from convsmith.spaces.networks import Candidate, side_of
+from convsmith.spaces.pretrained import backbone_layers
+
+
+def widest(found: Architecture, factor: float, fits: Callable[[Architecture], bool]) -> Architecture:
+    """Widened by the factor, or by as much as fits. What rounding leaves of a limit goes to the narrowest layers."""
+    even = factor
+    while not fits(found.widened(even)) and even > 0.1:
+        even *= 0.97
+    if even == factor:
+        return found.widened(factor)
+    widths = {w: round_width(w * even) for w in sorted({x.filters for x in found if isinstance(x, Conv)})}
+
+    def resized(widths: dict[int, int]) -> Architecture:
+        return found.edited(lambda x: replace(x, filters=widths[x.filters]) if isinstance(x, Conv) else x)
+
+    while True:
+        steps = [(w, round_width(now + (8 if now < 32 else 16))) for w, now in widths.items()]
+        allowed = (widths | {w: wider} for w, wider in steps if wider <= round_width(w * factor))
+        if (grown := next((option for option in allowed if fits(resized(option))), None)) is None:
+            return resized(widths)
+        widths = grown
+
+
+def ladder(setting: Setting, found: Candidate, least_side: int = 0) -> list[Candidate]:
+    """A frozen backbone at each resolution, then its larger sibling: from the cheapest to the best."""
+    layer, shape = found.architecture.backbone, setting.pool.problem.shape
+    assert layer
+    backbone = BACKBONES[layer.name]
+    sides = [side for side in backbone.sides if least_side <= side <= max(168, 2 * side_of(shape))]
+    rungs = [(layer.name, side) for side in sides]
+    if backbone.larger and backbone.larger in setting.backbones:
+        rungs += [(backbone.larger, side) for side in sides if side >= 140]
+    head = found.architecture.layers[-1]
+    return [
+        found._replace(architecture=Architecture((*backbone_layers(shape, name, layer.depth, side), head)))
+        for name, side in rungs
+    ]
+
+
+def largest_probe(
+    setting: Setting,
+    rungs: list[Candidate],
+    seconds: float,
+    fidelity: Fidelity,
+    enough: int,
+    overhead: Callable[[Trial], float] = lambda _: 0.0,
+) -> Trial:
+    """The last of the rungs that has time for enough images, or else the first."""
+    images, chosen = len(setting.pool.rows), None
+    for candidate in rungs:
+        probe = setting.trial("finish", candidate, fidelity)
+        loading = setting.costs.machine.python_slowness * (0.5 + probe.params * 1e-8)
+        left, speed = seconds - overhead(probe), setting.images_per_second(candidate, fidelity.threads)
+        if chosen is None or (left - loading) * speed >= min(enough, images):
+            taken = max(min(left, loading + 1.25 * images / speed), seconds / 20)
+            val_images = max(setting.pool.problem.classes * 3, 300, round(taken * speed / 6))
+            chosen = replace(probe, fidelity=replace(fidelity, seconds=taken, val_images=val_images))
+    assert chosen
+    return chosen

@@ -1,0 +1,89 @@
+"""The plan's rules, on made-up results."""
+
+import random
+from dataclasses import replace
+
+import pytest
+from support import labelled, pool_of, trial_of
+
+from convsmith import Architecture
+from convsmith.core.config import Config
+from convsmith.core.layers import Conv, Shape
+from convsmith.core.trial import Result
+from convsmith.core.work import Machine, Outcome, Problem
+from convsmith.engine import standings
+from convsmith.engine.costs import Costs
+from convsmith.engine.finishing import Finisher
+from convsmith.engine.ledger import Ledger
+from convsmith.engine.setting import Setting
+from convsmith.engine.sizing import widest
+from convsmith.engine.teaching import teacher_for
+from convsmith.spaces.staged import ModernSpace, RecurrentSpace, ResidualSpace
+from convsmith.store import Store
+
+SHAPE = Shape(3, 32, 32)
+TWO_STAGES = "Conv(8,1) Conv(16,1) GlobalMax Softmax(2)"
+
+
+def at_most(params):
+    return lambda architecture: architecture.cost(SHAPE).params <= params
+
+
+def widths(architecture):
+    return [layer.filters for layer in architecture if isinstance(layer, Conv)]
+
+
+def test_what_rounding_leaves_of_a_limit_goes_to_the_narrowest_layer():
+    # Widths a and b make 4a + ab + 3b + 2 parameters: 298 for 8 and 24, 522 for 16 and 24, 674 for 16 and 32.
+    network = Architecture.parse(TWO_STAGES)
+    assert widths(widest(network, 4, at_most(300))) == [8, 24]
+    assert widths(widest(network, 4, at_most(600))) == [16, 24]
+    assert widths(widest(network, 4, at_most(700))) == [16, 32]
+    assert widths(widest(network, 4, at_most(1000))) == [24, 32]
+    assert widths(widest(network, 4, at_most(10**6))) == [32, 64]
+
+
+@pytest.mark.parametrize("space", [ModernSpace, ResidualSpace, RecurrentSpace])
+def test_a_widened_network_keeps_its_limit_and_uses_most_of_it(space):
+    rng = random.Random(0)
+    for _ in range(20):
+        network = space(Problem(SHAPE, 10)).complete({}, rng).candidate.architecture
+        limit = round(network.cost(SHAPE).params * rng.uniform(1, 8))
+        assert limit / 2 < widest(network, 6, at_most(limit)).cost(SHAPE).params <= limit
+
+
+@pytest.mark.parametrize(("scored_on", "start_wins"), [(100, True), (10_000, False)])
+def test_the_strong_start_is_beaten_only_by_more_than_a_standard_error(tmp_path, scored_on, start_wins):
+    """A lead of 2 points at 82% is half a standard error on 100 images, and five on 10,000."""
+    ledger = Ledger(Store.create(tmp_path))
+    start, other = (
+        ledger.close(ledger.add(trial_of(text)), Outcome(Result("done", merit, merit, scored_on)), 0)
+        for text, merit in ((TWO_STAGES, 0.8), ("Softmax(2)", 0.82))
+    )
+    assert standings.winners(ledger, 0, True, start) == [start if start_wins else other]
+    assert standings.winners(ledger, 0, True, None) == [other]
+
+
+def setting_of(folder, backbones=(), **options):
+    pool = pool_of(folder, *labelled(100))
+    return Setting(Config(**options), "accuracy", pool, Costs(Machine(), 2, 0, 432), backbones, 2, 1, 2, True)
+
+
+def test_only_the_first_member_of_an_unchanged_network_starts_from_its_weights(tmp_path):
+    setting = setting_of(tmp_path)
+
+    def carried(text):
+        leader = trial_of(text)
+        leader = replace(leader, id=7, params=Architecture.parse(text).cost(setting.pool.problem.shape).params)
+        members = Finisher(setting, [], True, {"scratch": leader}).plan([leader], 600, 3)
+        return [member.fidelity.carried_from for member in members]
+
+    assert carried("Dense(8) Softmax(2)") == [7, None, None]
+    assert carried(TWO_STAGES) == [None] * 3  # it is widened
+
+
+def test_more_time_gives_a_larger_teacher_and_too_little_none(tmp_path):
+    setting = setting_of(tmp_path, ("dinov2_small", "dinov2_base"), max_params=1000)
+    assert teacher_for(setting, 1) is None and teacher_for(replace(setting, backbones=()), 1e4) is None
+    assert teacher_for(setting, 20).architecture == "Resize(98,98) Pretrained(dinov2_small,12) Softmax(2)"
+    assert teacher_for(setting, 1e4).architecture == "Resize(168,168) Pretrained(dinov2_base,12) Softmax(2)"
