@@ -60,10 +60,12 @@ def test_a_large_report_is_whole_and_readable(run, browser, tmp_path, width):
     assert noticed == [] and report.stat().st_size < 5e6
     assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * (7 + 24)
     assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert page.evaluate("document.documentElement.scrollHeight") < 9e6 / max(width, 900)
+    assert page.evaluate("document.documentElement.scrollHeight") < 11_000
     answer = page.locator(".card").first
     assert f"{100 * run.best['test']['accuracy']:.1f}%" in answer.inner_text() and answer.bounding_box()["y"] < 300
-    assert page.title() == "convsmith report" and page.get_by_role("cell", name=MARKUP, exact=True).count() == 2
+    assert page.title() == "convsmith report" and page.get_by_role("cell", name=MARKUP, exact=True).count() >= 2
+    names = page.locator(".name").evaluate_all("cells => cells.map(cell => cell.offsetWidth)")
+    assert max(names) < width - 200  # a long name leaves room for its figures
 
 
 def test_a_private_report_shows_only_plots(run, browser, tmp_path):

@@ -15,9 +15,11 @@ from convsmith.engine import standings
 from convsmith.engine.costs import Costs
 from convsmith.engine.finishing import Finisher
 from convsmith.engine.ledger import Ledger
+from convsmith.engine.recipes import recipe_for
 from convsmith.engine.setting import Setting
 from convsmith.engine.sizing import widest
 from convsmith.engine.teaching import teacher_for
+from convsmith.spaces.networks import Candidate
 from convsmith.spaces.staged import ModernSpace, RecurrentSpace, ResidualSpace
 from convsmith.store import Store
 
@@ -87,3 +89,17 @@ def test_more_time_gives_a_larger_teacher_and_too_little_none(tmp_path):
     assert teacher_for(setting, 1) is None and teacher_for(replace(setting, backbones=()), 1e4) is None
     assert teacher_for(setting, 20).architecture == "Resize(98,98) Pretrained(dinov2_small,12) Softmax(2)"
     assert teacher_for(setting, 1e4).architecture == "Resize(168,168) Pretrained(dinov2_base,12) Softmax(2)"
+
+
+@pytest.mark.parametrize(
+    ("params", "images", "epochs", "distortions"),
+    [
+        (100_000, 10_000, 100, set()),
+        (2_000_000, 10_000, 20, set()),
+        (2_000_000, 10_000, 40, {"cutout", "calm"}),
+        (100_000, 500, 100, {"cutout", "calm", "zoom"}),
+    ],
+)
+def test_only_a_network_that_could_memorise_its_images_sees_them_distorted(params, images, epochs, distortions):
+    recipe = recipe_for(Candidate(Architecture.parse(TWO_STAGES)), params, Config(), "accuracy", images, epochs, ())
+    assert {name for name in ("cutout", "calm", "zoom") if recipe[name]} == distortions

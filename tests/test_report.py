@@ -24,6 +24,20 @@ def test_the_decision_that_sets_the_score_is_the_one_that_mattered():
     assert all(row["share"] < 0.03 for row in others)
 
 
+def test_rank_agreement_counts_the_pairs_that_kept_their_order():
+    short = [{"id": i, "stage": "find", "answers": {}, "merit": merit} for i, merit in enumerate((0.5, 0.6, 0.7, 0.9))]
+    longer = [
+        {"id": 10 + parent, "stage": "tune", "answers": None, "parent": parent, "merit": merit}
+        for parent, merit in enumerate((0.75, 0.85, 0.8))
+    ]
+    assert analysis.rank_agreement(short + longer) == (2, 3) and analysis.rank_agreement(short) == (0, 0)
+
+
+def test_the_commonest_confusions_come_first():
+    labels, said = np.array([0, 0, 0, 1, 2, 2, 2]), np.array([0, 0, 2, 1, 1, 1, 2])
+    assert analysis.commonest_confusions(said, labels, ["a", "b", "c"]) == [("c", "b", 2), ("a", "c", 1)]
+
+
 def test_the_drawing_has_each_layers_shape():
     network = Architecture.parse("Pool(3,2) Densely(Conv(4,3,1) | Pool(3,1)) Softmax(2)")
     pool, block, _ = analysis.drawing(network.layers, Shape(3, 9, 8))

@@ -105,6 +105,16 @@ def test_rotation_zoom_noise_and_contrast_have_their_stated_strength():
     assert spread.aminmax() == pytest.approx((0.8, 1.2), abs=0.01)
 
 
+def test_the_calm_end_of_a_training_sees_undistorted_images(pool):
+    trainer = trainer_of(pool, trial_of(SMALL, Fidelity(21), noise=5, cutout=0.5, shift=0, calm=0.25))
+    plain, clean = trainer.images[torch.from_numpy(trainer.train)].std(), []
+    trainer.network.layers.register_forward_pre_hook(
+        lambda _, given: clean.append(torch.isclose(given[0].std(), plain))
+    )
+    trainer.run(None, np.inf)
+    assert list(map(bool, clean)) == [False] * 16 + [True] * 5  # an epoch is one batch here
+
+
 def test_validation_images_are_not_augmented(pool):
     trainer = trainer_of(pool, trial_of(SMALL, rotate=90, noise=2, precision="float32"))
     plain = trainer.network.eval().classify(trainer.images[torch.from_numpy(trainer.val)])

@@ -3,7 +3,7 @@
 import json
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -106,8 +106,9 @@ class Store:
                 (trial.id, trial.result.state, trial.architecture, record),
             )
 
-    def trials(self) -> list[Trial]:
-        rows = self._db.execute("SELECT record FROM trials ORDER BY id").fetchall()
+    def trials(self, ids: Sequence[int] | None = None) -> list[Trial]:
+        wanted = "" if ids is None else f"WHERE id IN ({','.join('?' * len(ids))})"
+        rows = self._db.execute(f"SELECT record FROM trials {wanted} ORDER BY id", ids or ()).fetchall()
         return [trial_from(json.loads(record)) for (record,) in rows]
 
     def trial_file(self, trial_id: int, kind: str) -> Path:

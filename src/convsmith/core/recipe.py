@@ -37,3 +37,9 @@ class Recipe(Settings):
     contrast: Share = 0.0
     noise: NonNegativeFloat = 0.0  # in standard deviations of the pixels
     cutout: Share = 0.0  # of the side
+    calm: Share = 0.0  # the last share of the training, in which images are only mirrored and shifted a little
+
+    def calmed(self) -> "Recipe":
+        """Distortions blur and hide, so a network that ends on them has never seen images like those it will meet."""
+        plain = dict.fromkeys(("rotate", "zoom", "contrast", "noise", "cutout"), 0.0)
+        return self.model_copy(update=plain | {"shift": min(self.shift, Recipe().shift)})

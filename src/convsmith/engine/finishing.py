@@ -7,6 +7,7 @@ from itertools import cycle, islice
 
 from convsmith.core.architecture import Architecture
 from convsmith.core.trial import Fidelity, Trial
+from convsmith.engine.recipes import can_memorise
 from convsmith.engine.setting import Setting, candidate_of
 from convsmith.engine.sizing import ladder, largest_probe, widest
 from convsmith.spaces.networks import Candidate
@@ -53,11 +54,12 @@ class Finisher:
             members.append(self._carried(member, members))
         return [self._sized(member) for member in members]
 
-    def epochs(self, winner: Trial, seconds: float) -> float:
-        """About how many it would get alone."""
-        threads = self.setting.most_threads
-        speed = self._speed(winner, self._widened(winner, seconds, threads), threads)
-        return self.setting.config.plan.finish_epochs or seconds * speed / self.setting.train_images
+    def short_of_data(self, winner: Trial, seconds: float) -> bool:
+        """Given all the seconds, would it run out of things to learn from the labels?"""
+        setting, threads = self.setting, self.setting.most_threads
+        candidate, images = self._widened(winner, seconds, threads), setting.train_images
+        epochs = setting.config.plan.finish_epochs or seconds * self._speed(winner, candidate, threads) / images
+        return can_memorise(candidate.architecture.cost(setting.pool.problem.shape).params, images, epochs)
 
     def _carried(self, member: Trial, earlier: list[Trial]) -> Trial:
         """A network that isn't resized goes on from its weights. Further members start afresh, so as to differ."""

@@ -14,8 +14,19 @@ _TRANSFORMER_RATE = 5e-5
 _BALANCE = {"accuracy": 0.0, "f1": 0.5, "balanced_accuracy": 1.0, "auc": 0.5}
 
 
+def can_memorise(params: int, images: int, epochs: float) -> bool:
+    """Until a network has the size and the time to learn its images by heart, a harder task only holds it back."""
+    return epochs > 30 and epochs * params / images > 1500
+
+
 def recipe_for(
-    candidate: Candidate, config: Config, metric: str, images: int, epochs: float = 1, symmetries: Sequence[str] = ()
+    candidate: Candidate,
+    params: int,
+    config: Config,
+    metric: str,
+    images: int,
+    epochs: float,
+    symmetries: Sequence[str],
 ) -> dict[str, Any]:
     """Later ones win: the defaults, what the data allows, the user's settings, and what the search decided."""
     values: dict[str, Any] = {}
@@ -28,10 +39,10 @@ def recipe_for(
         if not backbone:
             values["batch"] = 128 if images * epochs > 100_000 and images > 2000 else 64
         # The more often an image comes round, the more it has to vary.
-        if epochs > 30:
-            values |= {"shift": 0.11, "cutout": 0.3}
-        if epochs > 60:
-            values |= {"zoom": 0.15, "contrast": 0.2, "rotate": 10.0}
+        if can_memorise(params, images, epochs):
+            values |= {"shift": 0.11, "cutout": 0.3, "calm": 0.25}
+            if epochs > 60:
+                values |= {"zoom": 0.15, "contrast": 0.2, "rotate": 10.0}
     values |= config.recipe.model_dump(exclude_unset=True) | dict(candidate.recipe)
     return Recipe(**values).model_dump(mode="json")
 

@@ -23,7 +23,7 @@ from convsmith.engine.ledger import Ledger
 from convsmith.engine.setting import Setting, candidate_of
 from convsmith.engine.staffing import Staff
 from convsmith.engine.standings import symmetries
-from convsmith.engine.teaching import FEWEST_EPOCHS, is_taught
+from convsmith.engine.teaching import is_taught
 from convsmith.spaces import FROM_SCRATCH
 from convsmith.spaces.base import Space
 from convsmith.spaces.networks import Candidate, FixedSpace, NetworkSpace
@@ -112,7 +112,7 @@ class Session:
 
         finisher, best = Finisher(setting, symmetries(self._ledger), grow, self._ledger.leaders), winners[0]
         small = setting.limited and best.family == "scratch"
-        if small and self.config.plan.distil and finisher.epochs(best, seconds()) >= FEWEST_EPOCHS:
+        if small and self.config.plan.distil and finisher.short_of_data(best, seconds()):
             finisher = replace(finisher, taught=is_taught(setting, dispatcher, best, seconds()))
         for _ in range(5):
             members = finisher.plan(winners, seconds(), most)

@@ -78,8 +78,8 @@ class Setting:
             images = fidelity.seconds / fidelity.folds * self.images_per_second(candidate, fidelity.threads)
             epochs = min(epochs, images / self.train_images)
             fidelity = fidelity if self.timed else replace(fidelity, epochs=epochs, seconds=None)
-        recipe = recipe_for(candidate, self.config, self.metric, self.train_images, epochs, symmetries)
         _, params, macs = candidate.architecture.cost(self.pool.problem.shape)
+        recipe = recipe_for(candidate, params, self.config, self.metric, self.train_images, epochs, symmetries)
         latency = round(1000 * self.measured.latency(candidate.architecture, macs), 4)
         return Trial(
             stage, str(candidate.architecture), recipe, fidelity, params, macs, latency, decided=dict(candidate.recipe)

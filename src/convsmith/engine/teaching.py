@@ -13,7 +13,6 @@ from convsmith.spaces.pretrained import PretrainedSpace
 from convsmith.store import LESSON, write_atomically
 from convsmith.workers.tasks import Task, TaskError
 
-FEWEST_EPOCHS = 50  # with fewer, a small network is short of time and not of data, and a second task slows it
 _SHARE = 0.15  # of the finish's time
 _LEAST_SIDE = 98
 _LEAST_COVER = 0.3  # of the images

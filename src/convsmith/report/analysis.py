@@ -4,7 +4,7 @@ import base64
 import io
 import json
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,20 @@ def decisions_that_mattered(found: list[dict[str, Any]]) -> list[dict[str, Any]]
             share = (everything.var() * len(everything) - within - (len(groups) - 1) * noise) / (total + noise)
             rows.append({"name": name, "share": share, "best": max(groups, key=lambda value: np.mean(groups[value]))})
     return sorted((row for row in rows if row["share"] > 0.005), key=lambda row: -row["share"])[:8]
+
+
+def rank_agreement(scored: list[dict[str, Any]]) -> tuple[int, int]:
+    """Of the pairs of candidates that were trained again for longer: how many kept their order, and how many in all."""
+    merits = {trial["id"]: trial["merit"] for trial in scored}
+    again = [trial for trial in scored if trial["stage"] == "tune" and trial["answers"] is None]
+    both = np.array(list({t["parent"]: (merits[t["parent"]], t["merit"]) for t in again}.values())).reshape(-1, 2)
+    short, longer = (np.sign(column[:, None] - column) for column in both.T)
+    return int((short * longer > 0).sum()) // 2, int((short * longer != 0).sum()) // 2
+
+
+def commonest_confusions(said: np.ndarray, labels: np.ndarray, classes: list[str]) -> list[tuple[str, str, int]]:
+    pairs = Counter(zip(labels[said != labels].tolist(), said[said != labels].tolist(), strict=True))
+    return [(classes[true], classes[taken], count) for (true, taken), count in pairs.most_common(10)]
 
 
 def worst_mistakes(

@@ -18,7 +18,7 @@ from convsmith.core.trial import Trial
 Rows = list[dict[str, Any]]
 _COLOURS = {"find": "#8fa3bd", "tune": "#e09b3d", "finish": "#1f7a5c"}
 _INK = "#24466e"
-_NAMED_CLASSES = 20
+NAMED_CLASSES = 20
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "convsmith",
@@ -26,7 +26,8 @@ _STYLE: Any = {
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "legend.frameon": False,
+    "legend.edgecolor": "white",
+    "legend.framealpha": 0.9,
 }
 
 
@@ -124,12 +125,12 @@ def confusion(axes: Axes, probabilities: np.ndarray, labels: np.ndarray, classes
     matrix = np.zeros((cells, cells), int)
     np.add.at(matrix, (labels * cells // count, probabilities.argmax(1) * cells // count), 1)
     shares = matrix / matrix.sum(1, keepdims=True).clip(1)
-    axes.set_position((0.2, 0.25, 0.72, 0.73) if count <= _NAMED_CLASSES else (0.13, 0.14, 0.84, 0.82))
+    axes.set_position((0.2, 0.25, 0.72, 0.73) if count <= NAMED_CLASSES else (0.13, 0.14, 0.84, 0.82))
     axes.imshow(
         shares, cmap="Blues", vmin=0, vmax=1, interpolation="none", extent=(-0.5, count - 0.5, count - 0.5, -0.5)
     )
     axes.set(xlabel="predicted", ylabel="true")
-    if count <= _NAMED_CLASSES:
+    if count <= NAMED_CLASSES:
         names = list(map(_short, classes))
         axes.set_xticks(
             range(count), names, rotation=45 * (max(map(len, names)) > 2), size=7, ha="right", rotation_mode="anchor"

@@ -27,64 +27,78 @@ _CSV_COLUMNS = (
     "architecture",
     "error",
 )
+Plots = dict[str, tuple[Any, ...]]  # by name: a function of `figures`, and its arguments
 
 
-def write_report(store: Store, private: bool | None = None, status: str | None = None) -> Path:
-    shown, config, audit = overview(store, status), store.get("config"), store.get("audit")
-    private = config["private"] if private is None else private
-    best, trials = shown["best"], store.trials()
+def _search_parts(shown: dict[str, Any], metric: str, plots: Plots) -> dict[str, Any]:
     scored = [trial for trial in shown["trials"] if trial["score"] is not None]
-    found = [trial for trial in scored if trial["stage"] == "find"]
-    metric = (shown["metric"] or "score").replace("_", " ")
-
-    plots: dict[str, tuple[Any, ...]] = {}
+    found = {trial["id"]: trial for trial in scored if trial["stage"] == "find"}
+    in_order = list(found.values())
     if scored:
         plots["search"] = (figures.best_so_far, scored, metric)
     if len(found) > 1:
-        by_epsilon = all("epsilon" in trial for trial in found)
-        plots["strategy"] = (figures.rewards_by_epsilon if by_epsilon else figures.scores_with_trend, found, metric)
-        plots["pareto"] = (figures.pareto, found, shown["pareto"], metric)
-    members = [trial for trial in trials if best and trial.id in best["trials"]]
+        by_epsilon = all("epsilon" in trial for trial in in_order)
+        plots["strategy"] = (figures.rewards_by_epsilon if by_epsilon else figures.scores_with_trend, in_order, metric)
+        plots["pareto"] = (figures.pareto, in_order, shown["pareto"], metric)
+    return {
+        "later": [trial for trial in leaderboard(scored) if trial["stage"] != "find"][:10],
+        "found": leaderboard(in_order)[:10],
+        "front": [found[number] for number in shown["pareto"]],
+        "decisions": analysis.decisions_that_mattered(in_order),
+        "agreement": analysis.rank_agreement(scored),
+    }
+
+
+def _model_parts(store: Store, shown: dict[str, Any], private: bool, plots: Plots) -> dict[str, Any]:
+    if not (best := shown["best"]):
+        return {"networks": []}
+    members, scores = store.trials(best["trials"]), best["test"] or best["validation"]
     if curves := [trial for trial in members if trial.result.curve]:
         plots["curves"] = (figures.learning_curves, curves)
-    mistakes, networks = [], []
-    if best:
-        with np.load(store.folder / PREDICTIONS) as saved:
-            rows, probabilities, labels = saved["rows"], saved["probabilities"], saved["labels"]
-        for draw in (figures.confusion, figures.roc, figures.calibration):
-            plots[draw.__name__] = (draw, probabilities, labels, shown["classes"])
-        mistakes = [] if private else analysis.worst_mistakes(store.folder / "data", rows, probabilities, labels)
-        shape = Shape(*(audit["input"][key] for key in Shape._fields))
-        networks = [
-            (trial, analysis.drawing(Architecture.parse(trial.architecture).layers, shape)) for trial in members
-        ]
+    with np.load(store.folder / PREDICTIONS) as saved:
+        rows, probabilities, labels = saved["rows"], saved["probabilities"], saved["labels"]
+    for draw in (figures.confusion, figures.roc, figures.calibration):
+        plots[draw.__name__] = (draw, probabilities, labels, shown["classes"])
+    classes, confusions = list(scores["per_class"].items()), []
+    if len(shown["classes"]) > figures.NAMED_CLASSES:  # the matrix has no room for names
+        classes.sort(key=lambda item: (item[1]["recall"] is None, item[1]["recall"] or 0))
+        confusions = analysis.commonest_confusions(probabilities.argmax(1), labels, shown["classes"])
+    shape = Shape(*(store.get("audit")["input"][key] for key in Shape._fields))
+    return {
+        "scores": scores,
+        "classes": classes,
+        "confusions": confusions,
+        "networks": [(t, analysis.drawing(Architecture.parse(t.architecture).layers, shape)) for t in members],
+        "mistakes": [] if private else analysis.worst_mistakes(store.folder / "data", rows, probabilities, labels),
+    }
+
+
+def write_report(store: Store, private: bool | None = None, status: str | None = None) -> Path:
+    shown, config = overview(store, status), store.get("config")
+    private = config["private"] if private is None else private
+    metric = (shown["metric"] or "score").replace("_", " ")
+    plots: Plots = {}
+    parts = _search_parts(shown, metric, plots) | _model_parts(store, shown, private, plots)
 
     pictures = {name: figures.svg(*plot) for name, plot in plots.items()}
     for name, picture in pictures.items():
         write_atomically(store.folder / "figures" / f"{name}.svg", picture)
-    write_csv(
-        table := io.StringIO(), [_CSV_COLUMNS, *([trial.get(key) for key in _CSV_COLUMNS] for trial in shown["trials"])]
-    )
+    rows = ([trial.get(key) for key in _CSV_COLUMNS] for trial in shown["trials"])
+    write_csv(table := io.StringIO(), [_CSV_COLUMNS, *rows])
     write_atomically(store.folder / "trials.csv", table.getvalue())
 
     pages = Environment(loader=PackageLoader("convsmith.report", "."), autoescape=True, undefined=StrictUndefined)
     pages.filters |= {f.__name__: f for f in (wording.percent, wording.interval, wording.short_count, wording.duration)}
     command, settings = analysis.repeat_command(config, store.get("data"), private)
     page = pages.get_template("page.html").render(
+        parts,
         run=shown,
-        best=best,
-        scores=best and (best["test"] or best["validation"]),
+        best=shown["best"],
         config=config,
-        audit=audit,
+        audit=store.get("audit"),
         private=private,
         metric=metric,
-        networks=networks,
         figures={name: analysis.data_url("image/svg+xml", picture.encode()) for name, picture in pictures.items()},
-        later=[trial for trial in leaderboard(scored) if trial["stage"] != "find"][:10],
-        found=leaderboard(found)[:10],
-        front=[trial for number in shown["pareto"] for trial in found if trial["id"] == number],
-        decisions=analysis.decisions_that_mattered(found),
-        mistakes=mistakes,
         command=command,
         settings=settings,
         facts={name: store.get(name) for name in ("created", "versions", "host", "machine", "teacher")},

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -87,9 +88,13 @@ class Trainer:
             network.load_state_dict(load(self.job.weights))
         self._optimiser = Optimiser(self._trained, self.recipe)
 
-    def _step(self, batch: Tensor) -> None:
+    def _stepper(self, calm: bool) -> Callable[[Tensor], None]:
+        step = partial(self._step, self.recipe.calmed() if calm else self.recipe)
+        return Graphed(step) if self.images.on_card else step
+
+    def _step(self, augmentation: Recipe, batch: Tensor) -> None:
         places, phases = batch
-        images = augment(self.images[places], phases, self.recipe)
+        images = augment(self.images[places], phases, augmentation)
         with autocast(self.recipe.precision):
             logits = self.network.classify(images).float()
             taught = self._pupil(places) if self._pupil else None
@@ -109,12 +114,12 @@ class Trainer:
         """Train until the steps or the seconds are used up. False if it paused first."""
         now, began, first = self.progress, time.monotonic(), self.progress.step
         share_before, seconds_before = now.share, now.seconds
-        step: Callable[[Tensor], None] = Graphed(self._step) if self.images.on_card else self._step
+        stepper = lru_cache(maxsize=1)(self._stepper)
         stream, noted_at = self._batches(), first
         self._loss_sum.zero_()
         while now.share < 1:
             self._optimiser.scale_rate(self._rate_factor())
-            step(next(stream))
+            stepper(now.share > 1 - self.recipe.calm)(next(stream))
             now.step += 1
             if now.step % 16 == 0 and self.images.on_card:  # or the clock would run ahead of the card
                 torch.cuda.synchronize()
