@@ -17,9 +17,10 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.product: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e .
+	@echo 'Installing into .venv. With PyTorch, that takes a few minutes.'
+	$(BIN)/python -m pip install -q -e .
 	touch $@
 
 .venv/.development: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e '.[dev]'
+	$(BIN)/python -m pip install -q -e '.[dev]'
 	touch $@ .venv/.product

@@ -35,14 +35,19 @@ def widths(architecture):
     return [layer.filters for layer in architecture if isinstance(layer, Conv)]
 
 
-def test_what_rounding_leaves_of_a_limit_goes_to_the_narrowest_layer():
-    # Widths a and b make 4a + ab + 3b + 2 parameters: 298 for 8 and 24, 522 for 16 and 24, 674 for 16 and 32.
+def unlimited(architecture):
+    return True
+
+
+@pytest.mark.parametrize(
+    ("limit", "evenly", "capped"),
+    [(400, [8, 24], [16, 16]), (800, [16, 32], [24, 24]), (1000, [16, 32], [24, 32]), (10**6, [32, 64], [32, 64])],
+)
+def test_a_latency_limit_narrows_evenly_and_a_size_limit_the_widest(limit, evenly, capped):
+    """Widths a and b make 4a + ab + 3b + 2 parameters: 370 for 16 and 16, 746 for 24 and 24, 962 for 24 and 32."""
     network = Architecture.parse(TWO_STAGES)
-    assert widths(widest(network, 4, at_most(300))) == [8, 24]
-    assert widths(widest(network, 4, at_most(600))) == [16, 24]
-    assert widths(widest(network, 4, at_most(700))) == [16, 32]
-    assert widths(widest(network, 4, at_most(1000))) == [24, 32]
-    assert widths(widest(network, 4, at_most(10**6))) == [32, 64]
+    assert widths(widest(network, 4, at_most(limit), unlimited)) == evenly
+    assert widths(widest(network, 4, unlimited, at_most(limit))) == capped
 
 
 @pytest.mark.parametrize("space", [ModernSpace, ResidualSpace, RecurrentSpace])
@@ -51,7 +56,7 @@ def test_a_widened_network_keeps_its_limit_and_uses_most_of_it(space):
     for _ in range(20):
         network = space(Problem(SHAPE, 10)).complete({}, rng).candidate.architecture
         limit = round(network.cost(SHAPE).params * rng.uniform(1, 8))
-        assert limit / 2 < widest(network, 6, at_most(limit)).cost(SHAPE).params <= limit
+        assert limit / 2 < widest(network, 6, unlimited, at_most(limit)).cost(SHAPE).params <= limit
 
 
 @pytest.mark.parametrize(("scored_on", "start_wins"), [(100, True), (10_000, False)])
@@ -64,6 +69,15 @@ def test_the_strong_start_is_beaten_only_by_more_than_a_standard_error(tmp_path,
     )
     assert standings.winners(ledger, 0, True, start) == [start if start_wins else other]
     assert standings.winners(ledger, 0, True, None) == [other]
+
+
+@pytest.mark.parametrize(("transformer_merit", "spare_ids"), [(0.7, [2, 1]), (0.95, [1])])
+def test_a_beaten_transformer_and_a_network_from_scratch_get_the_spare_time(tmp_path, transformer_merit, spare_ids):
+    ledger = Ledger(Store.create(tmp_path))
+    texts = TWO_STAGES, "Pretrained(dinov2_small,12) Softmax(2)", "Pretrained(mobilenetv3,4) Softmax(2)"
+    for text, merit in zip(texts, (0.5, transformer_merit, 0.92), strict=True):
+        ledger.close(ledger.add(trial_of(text, unfreeze=0)), Outcome(Result("done", merit, merit, 40)), 0)
+    assert [trial.id for trial in standings.spares(ledger)] == spare_ids
 
 
 def setting_of(folder, backbones=(), **options):
@@ -94,7 +108,8 @@ def test_more_time_gives_a_larger_teacher_and_too_little_none(tmp_path):
 @pytest.mark.parametrize(
     ("params", "images", "epochs", "distortions"),
     [
-        (100_000, 10_000, 100, set()),
+        (20_000, 10_000, 100, set()),
+        (100_000, 10_000, 100, {"calm", "zoom"}),
         (2_000_000, 10_000, 20, set()),
         (2_000_000, 10_000, 40, {"cutout", "calm"}),
         (100_000, 500, 100, {"cutout", "calm", "zoom"}),

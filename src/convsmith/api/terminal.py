@@ -71,7 +71,9 @@ class LiveView(Listener):
             table.add_column(justify=justify, no_wrap=True)  # type: ignore[arg-type]
         table.add_column(no_wrap=True, overflow="ellipsis", ratio=1)
         best = [status.best] if status.best else []
-        rows = [(trial, _outcome(trial), "bold green") for trial in best]
+        if best or status.running:
+            table.add_row("trial", "stage", "score", "params", "network", style="dim")
+        rows = [(trial, f"best {_outcome(trial)}", "bold green") for trial in best]
         rows += [(trial, _outcome(trial), "") for trial in self._recent if trial not in best]
         rows += [(trial, "training", "cyan") for trial in status.running[:4]]
         for trial, outcome, style in rows:

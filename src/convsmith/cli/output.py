@@ -1,7 +1,9 @@
 """Results as text on stdout."""
 
 import shlex
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -16,16 +18,22 @@ _EXAMPLES = 5
 _MOST_CLASSES = 40
 
 
+def _columns() -> int:
+    """Text is fitted to a terminal, and left whole for a file or a pipe."""
+    return max(shutil.get_terminal_size().columns, 40) if sys.stdout.isatty() else sys.maxsize
+
+
 def _lines(lines: Iterable[tuple[str, str]]) -> None:
     for name, text in lines:
-        print(f"{name:<12}{text}")
+        print(textwrap.fill(f"{name:<12}{text}", _columns(), subsequent_indent=" " * 14, break_long_words=False))
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]], cut: bool = False) -> None:
     widths = [max(len(str(row[column])) for row in (header, *rows)) for column in range(len(header))]
     print()
     for row in (header, *rows):
-        print("  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+        line = "  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        print(line[: _columns() - 3] + "..." if cut and len(line) > _columns() else line)
 
 
 def closing(shown: dict[str, Any], folder: Path) -> None:
@@ -62,7 +70,9 @@ def overview(shown: dict[str, Any]) -> None:
             for t in trials
         ]
         if rows:
-            _table((title, "stage", shown["metric"], "params", "est. ms", "architecture"), rows)
+            _table((title, "stage", shown["metric"], "params", "est. ms", "architecture"), rows, cut=True)
+    if front:
+        print("\nTo finish one of these trials as a model: convsmith export RUN --trial ID --out DIR")
 
 
 def _skipped(skipped: list[dict[str, str]]) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from convsmith.core import layers as L
+from convsmith.core.backbones import BACKBONES
 from convsmith.core.errors import InputError, suggestion
 
 _KINDS = {
@@ -53,6 +54,10 @@ class Architecture:
     @property
     def backbone(self) -> L.Pretrained | None:
         return next((layer for layer in self if isinstance(layer, L.Pretrained)), None)
+
+    @property
+    def is_transformer(self) -> bool:
+        return bool(self.backbone and BACKBONES[self.backbone.name].patch)
 
     def edited(self, edit: Callable[[L.Layer], L.Layer]) -> "Architecture":
         """A copy with `edit` applied to every layer that isn't a block."""

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from convsmith.core.architecture import Architecture
-from convsmith.core.backbones import BACKBONES
 from convsmith.core.layers import Conv
 from convsmith.core.trial import Trial
 from convsmith.core.work import Machine
@@ -15,10 +14,6 @@ _THREAD_EFFICIENCY = 0.85
 _LAYER_MACS = 1e5  # the fixed cost of a layer for each image, as multiply-adds
 _LAYER_SECONDS = 4e-6  # the same in ONNX Runtime
 _VALUE_SECONDS = 5e-9
-
-
-def _is_transformer(architecture: Architecture) -> bool:
-    return bool(architecture.backbone and BACKBONES[architecture.backbone.name].patch)
 
 
 def speed_up(threads: int) -> float:
@@ -34,7 +29,7 @@ class Costs:
 
     def images_per_second(self, architecture: Architecture, macs: int, frozen: bool) -> float:
         """Trained on, or if frozen turned into features, by one thread."""
-        efficiency = _TRANSFORMER_EFFICIENCY if _is_transformer(architecture) else _CNN_EFFICIENCY
+        efficiency = _TRANSFORMER_EFFICIENCY if architecture.is_transformer else _CNN_EFFICIENCY
         if architecture.backbone:
             return efficiency * self.machine.inference_macs / macs / (1 if frozen else 4)
         return self.machine.training_macs / (macs + _LAYER_MACS * len(list(architecture)))

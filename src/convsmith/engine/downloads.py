@@ -1,7 +1,7 @@
 """Fetch pretrained weights in the background, and never wait long for them."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from threading import Thread
 
 from convsmith.core.backbones import BACKBONES, WEIGHTS_FILE
@@ -16,21 +16,25 @@ def _cached(name: str) -> bool:
 
 
 class Downloads:
-    def __init__(self, names: Sequence[str]) -> None:
-        self._names = names
+    def __init__(self, names: Sequence[str], note: Callable[[str], None]) -> None:
+        self._names, self._note = names, note
         self._contacted = False
         self.missing = [name for name in names if not _cached(name)]
-        self._thread = Thread(target=self._fetch, daemon=True)
+        self._thread = Thread(target=self._fetch if self.missing else None, daemon=True)
         self._thread.start()
 
     def _fetch(self) -> None:
-        for name in self.missing:
-            from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+        from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+        from huggingface_hub.utils.tqdm import disable_progress_bars
 
-            logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+        disable_progress_bars()  # they would break up our own view
+        for name in self.missing:
             repository = BACKBONES[name].repository
             try:
                 get_hf_file_metadata(hf_hub_url(repository, WEIGHTS_FILE), timeout=_CONTACT_SECONDS)
+                if not self._contacted:
+                    self._note(f"Downloading pretrained weights, this once: {', '.join(self.missing)}.")
                 self._contacted = True
                 hf_hub_download(repository, WEIGHTS_FILE)
             except Exception:  # whatever kept this one away, the search goes on without it

@@ -1,11 +1,11 @@
 """The finish stage: size the winners to the time that is left, and train them properly."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import cycle, islice
 
-from convsmith.core.architecture import Architecture
 from convsmith.core.trial import Fidelity, Trial
 from convsmith.engine.recipes import can_memorise
 from convsmith.engine.setting import Setting, candidate_of
@@ -27,6 +27,7 @@ class Finisher:
     symmetries: list[str]
     grow: bool
     leaders: Mapping[str, Trial]  # the best of each family, whose weights are kept
+    spares: Sequence[Trial] = ()
     taught: bool = False
     slowdown: float = 1.0  # measured latency over estimated
 
@@ -40,9 +41,7 @@ class Finisher:
         threads = max(setting.threads, setting.most_threads // lanes)
         free, members = [seconds] * lanes, list[Trial]()
         trained = [trial for trial in winners if trial.family != "frozen"]
-        # A network from scratch that is out of the race is still worth the time that frozen features can't use.
-        spare = [trial for family, trial in self.leaders.items() if family == "scratch"]
-        extras = list(islice(cycle(trained), most)) or spare
+        extras = list(islice(cycle(trained), most)) or list(self.spares)
         for place, winner in enumerate(winners + extras):
             lane = free.index(max(free))
             if len(members) >= most or (place >= len(winners) and free[lane] < max(0.2 * seconds, 3)):
@@ -129,9 +128,6 @@ class Finisher:
             self.setting.trial("finish", candidate_of(member), fidelity, self.symmetries), parent=member.parent
         )
 
-    def _fits(self, architecture: Architecture) -> bool:
-        return self.setting.within_limits(architecture, slowdown=self.slowdown)
-
     def _widened(self, winner: Trial, seconds: float, threads: int) -> Candidate:
         found = candidate_of(winner)
         factor = 1.0
@@ -141,7 +137,8 @@ class Finisher:
             most_params = max(_PARAMS_ANYWAY, _PARAMS_AN_IMAGE * self.setting.train_images)
             ceiling = min(_WIDEST, math.sqrt(max(1, most_params / winner.params)))
             factor = min(max(epochs / _NARROW_EPOCHS, 1) ** 0.3, ceiling)
-        return found._replace(architecture=widest(found.architecture, factor, self._fits))
+        quick = partial(self.setting.quick_enough, slowdown=self.slowdown)
+        return found._replace(architecture=widest(found.architecture, factor, quick, self.setting.small_enough))
 
     def _frozen(self, winner: Trial, seconds: float, fidelity: Fidelity, lanes: int) -> Trial:
         """The largest backbone and resolution that still leave time for enough images."""
@@ -149,6 +146,6 @@ class Finisher:
         enough = max(_HEAD_IMAGES, _HEAD_IMAGES_A_CLASS * setting.pool.problem.classes)
         found = candidate_of(winner)
         cheapest, *larger = ladder(setting, found) if self.grow else [found]
-        rungs = [cheapest, *(candidate for candidate in larger if self._fits(candidate.architecture))]
+        rungs = [cheapest, *(rung for rung in larger if setting.within_limits(rung.architecture, self.slowdown))]
         probe = largest_probe(setting, rungs, seconds, fidelity, enough, lambda p: setting.costs.delivery(p) * lanes)
         return replace(probe, parent=winner.id)

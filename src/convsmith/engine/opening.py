@@ -34,7 +34,7 @@ def opened(
     """Workers start, and weights download, while the data is decoded."""
     known = store.get("backbones")
     wanted = _wanted_backbones(config) if known is None else []
-    downloads = Downloads(wanted) if wanted else None
+    downloads = Downloads(wanted, listener.note) if wanted else None
     listener.status(Status("read", current.budget))
     with staffed(config, with_timm=bool(wanted or known)) as staff:
         dataset = get_dataset()

@@ -16,7 +16,7 @@ _BALANCE = {"accuracy": 0.0, "f1": 0.5, "balanced_accuracy": 1.0, "auc": 0.5}
 
 def can_memorise(params: int, images: int, epochs: float) -> bool:
     """Until a network has the size and the time to learn its images by heart, a harder task only holds it back."""
-    return epochs > 30 and epochs * params / images > 1500
+    return epochs > 30 and epochs * params / images > 400
 
 
 def recipe_for(
@@ -31,7 +31,7 @@ def recipe_for(
     """Later ones win: the defaults, what the data allows, the user's settings, and what the search decided."""
     values: dict[str, Any] = {}
     if backbone := candidate.architecture.backbone:
-        values |= _FINE_TUNING | ({"rate": _TRANSFORMER_RATE} if backbone.name.startswith("dino") else {})
+        values |= _FINE_TUNING | ({"rate": _TRANSFORMER_RATE} if candidate.architecture.is_transformer else {})
     elif config.recipe.optimiser != "muon":
         values["rate"] = 1e-3
     if config.plan.adapt:
@@ -40,7 +40,8 @@ def recipe_for(
             values["batch"] = 128 if images * epochs > 100_000 and images > 2000 else 64
         # The more often an image comes round, the more it has to vary.
         if can_memorise(params, images, epochs):
-            values |= {"shift": 0.11, "cutout": 0.3, "calm": 0.25}
+            # Cutout takes information away, so it is for those that could do so several times over.
+            values |= {"shift": 0.11, "calm": 0.25, "cutout": 0.3 * can_memorise(params // 4, images, epochs)}
             if epochs > 60:
                 values |= {"zoom": 0.15, "contrast": 0.2, "rotate": 10.0}
     values |= config.recipe.model_dump(exclude_unset=True) | dict(candidate.recipe)

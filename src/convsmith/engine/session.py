@@ -22,7 +22,7 @@ from convsmith.engine.finishing import Finisher
 from convsmith.engine.ledger import Ledger
 from convsmith.engine.setting import Setting, candidate_of
 from convsmith.engine.staffing import Staff
-from convsmith.engine.standings import symmetries
+from convsmith.engine.standings import spares, symmetries
 from convsmith.engine.teaching import is_taught
 from convsmith.spaces import FROM_SCRATCH
 from convsmith.spaces.base import Space
@@ -110,7 +110,8 @@ class Session:
         def seconds() -> float:
             return untimed_seconds if end is None else max(end - dispatcher.clock() - setting.costs.closing, 0.01)
 
-        finisher, best = Finisher(setting, symmetries(self._ledger), grow, self._ledger.leaders), winners[0]
+        ledger, best = self._ledger, winners[0]
+        finisher = Finisher(setting, symmetries(ledger), grow, ledger.leaders, spares(ledger))
         small = setting.limited and best.family == "scratch"
         if small and self.config.plan.distil and finisher.short_of_data(best, seconds()):
             finisher = replace(finisher, taught=is_taught(setting, dispatcher, best, seconds()))

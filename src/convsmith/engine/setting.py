@@ -62,10 +62,15 @@ class Setting:
     def limited(self) -> bool:
         return bool(self.config.max_params or self.config.max_latency)
 
-    def within_limits(self, architecture: Architecture, views: int = 1, slowdown: float = 1.0) -> bool:
-        _, params, macs = architecture.cost(self.pool.problem.shape)
-        latency = slowdown * self.measured.latency(architecture, macs, views)
-        return params <= (self.config.max_params or params) and latency <= (self.config.max_latency or latency)
+    def small_enough(self, architecture: Architecture) -> bool:
+        return architecture.cost(self.pool.problem.shape).params <= (self.config.max_params or math.inf)
+
+    def quick_enough(self, architecture: Architecture, slowdown: float = 1.0) -> bool:
+        latency = self.measured.latency(architecture, architecture.cost(self.pool.problem.shape).macs)
+        return slowdown * latency <= (self.config.max_latency or math.inf)
+
+    def within_limits(self, architecture: Architecture, slowdown: float = 1.0) -> bool:
+        return not self.limited or (self.small_enough(architecture) and self.quick_enough(architecture, slowdown))
 
     def images_per_second(self, candidate: Candidate, threads: int) -> float:
         macs = candidate.architecture.cost(self.pool.problem.shape).macs

@@ -11,25 +11,27 @@ from convsmith.engine.setting import Setting
 from convsmith.spaces.networks import Candidate, side_of
 from convsmith.spaces.pretrained import backbone_layers
 
+Check = Callable[[Architecture], bool]
 
-def widest(found: Architecture, factor: float, fits: Callable[[Architecture], bool]) -> Architecture:
-    """Widened by the factor, or by as much as fits. What rounding leaves of a limit goes to the narrowest layers."""
-    even = factor
-    while not fits(found.widened(even)) and even > 0.1:
-        even *= 0.97
-    if even == factor:
-        return found.widened(factor)
-    widths = {w: round_width(w * even) for w in sorted({x.filters for x in found if isinstance(x, Conv)})}
 
-    def resized(widths: dict[int, int]) -> Architecture:
-        return found.edited(lambda x: replace(x, filters=widths[x.filters]) if isinstance(x, Conv) else x)
+def widest(found: Architecture, factor: float, quick: Check, small: Check) -> Architecture:
+    """Widened by the factor, or as far as the limits allow.
 
+    Time is spent evenly over the stages, so all give way to a latency limit. Parameters sit in the widest
+    layers, and do more good in the narrow early ones, so the widest give way to a size limit.
+    """
+    while not quick(found.widened(factor)) and factor > 0.1:
+        factor *= 0.97
+    wide = found.widened(factor)
+    widths = {layer.filters: layer.filters for layer in wide if isinstance(layer, Conv)}
     while True:
-        steps = [(w, round_width(now + (8 if now < 32 else 16))) for w, now in widths.items()]
-        allowed = (widths | {w: wider} for w, wider in steps if wider <= round_width(w * factor))
-        if (grown := next((option for option in allowed if fits(resized(option))), None)) is None:
-            return resized(widths)
-        widths = grown
+        capped = wide.edited(lambda x: replace(x, filters=widths[x.filters]) if isinstance(x, Conv) else x)
+        if small(capped):
+            return capped
+        if max(widths.values(), default=0) <= 8:
+            return found
+        first = max(sorted(widths), key=widths.__getitem__)
+        widths[first] = round_width(widths[first] - (16 if widths[first] > 32 else 8))
 
 
 def ladder(setting: Setting, found: Candidate, least_side: int = 0) -> list[Candidate]:

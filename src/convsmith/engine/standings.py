@@ -3,7 +3,6 @@
 import math
 
 from convsmith.core.architecture import Architecture
-from convsmith.core.backbones import BACKBONES
 from convsmith.core.trial import Trial
 from convsmith.engine.dispatch import every_trial_failed
 from convsmith.engine.ledger import Ledger
@@ -12,10 +11,13 @@ _CONTENDING = 1.6  # a family stays in the race while its error is within this f
 _STILL_CONTENDING = 1.25
 
 
+def _is_frozen_transformer(trial: Trial) -> bool:
+    return trial.family == "frozen" and Architecture.parse(trial.architecture).is_transformer
+
+
 def _outlook(trial: Trial) -> float:
     """Its error, discounted for a frozen transformer: short trials starve it, and it gains most from the finish."""
-    layer = Architecture.parse(trial.architecture).backbone if trial.family == "frozen" else None
-    return (1 - trial.merit) * (0.6 if layer and BACKBONES[layer.name].patch else 1)
+    return (1 - trial.merit) * (0.6 if _is_frozen_transformer(trial) else 1)
 
 
 def _cautious_error(trial: Trial) -> float:
@@ -61,3 +63,12 @@ def winners(ledger: Ledger, round: int, promoted: bool, start: Trial | None) -> 
     # After longer training a family has less excuse for being behind.
     bar = _STILL_CONTENDING * min(map(_cautious_error, chosen)) + 0.01
     return [trial for trial in chosen if trial.stage == "find" or 1 - trial.merit <= bar] or chosen
+
+
+def spares(ledger: Ledger) -> list[Trial]:
+    """Out of the race, perhaps by bad luck, and worth the time that frozen features can't use."""
+    transformers = [trial for trial in ledger.of("find") if trial.scored and _is_frozen_transformer(trial)]
+    if any(map(_is_frozen_transformer, contenders(ledger))):
+        transformers = []
+    best = sorted(transformers, key=lambda trial: -trial.merit)[:1]
+    return best + [trial for family, trial in ledger.leaders.items() if family == "scratch"]
