@@ -8,7 +8,7 @@ from convsmith.core.errors import InputError
 from convsmith.core.trial import Fidelity, Stage, Trial
 from convsmith.data.splits import FOLDS
 from convsmith.engine.dispatch import Dispatcher
-from convsmith.engine.pacing import pace_of
+from convsmith.engine.pacing import pace_of, time_factor
 from convsmith.engine.proposer import Proposer, as_proposed
 from convsmith.engine.recipes import usual_ranges
 from convsmith.engine.setting import Setting, candidate_of, is_frozen
@@ -48,11 +48,10 @@ class Explorer:
         return replace(fidelity, seconds=seconds, val_images=val_images)
 
     def _trial(self, stage: Stage, candidate: Candidate, fidelity: Fidelity, allowed: Sequence[str] = ()) -> Trial:
-        """Speed counts for less in a long training than in a short one, so a slow network is given more time."""
         setting = self.setting
         if fidelity.seconds and not candidate.architecture.backbone:
             cost = setting.usual_speed / setting.images_per_second(candidate, setting.threads)
-            fidelity = replace(fidelity, seconds=fidelity.seconds * min(max(math.sqrt(cost), 0.5), 1.7))
+            fidelity = replace(fidelity, seconds=fidelity.seconds * time_factor(cost))
         return setting.trial(stage, candidate, fidelity, allowed)
 
     def _affordable(self, candidate: Candidate) -> bool:

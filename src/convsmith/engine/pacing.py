@@ -16,6 +16,11 @@ class Pace:
     tune_span: float | None = None
 
 
+def time_factor(cost: float) -> float:
+    """Speed counts for less in a long training than in a short one, so a costlier network's trial is longer."""
+    return min(max(math.sqrt(cost), 0.5), 1.7)
+
+
 def pace_of(setting: Setting, current: Round, began: float) -> Pace:
     """`began` is when the round's first trial could start."""
     plan = setting.config.plan
