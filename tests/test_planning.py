@@ -98,6 +98,15 @@ def test_only_the_first_member_of_an_unchanged_network_starts_from_its_weights(t
     assert carried(TWO_STAGES) == [None] * 3  # it is widened
 
 
+def test_with_time_for_two_networks_the_strong_start_partners_the_winner(tmp_path):
+    setting = setting_of(tmp_path)
+    start, winner = (replace(trial_of(f"Dense({units}) Softmax(2)"), id=units, params=4000) for units in (8, 9))
+    finisher = Finisher(setting, [], True, {}, start=start)
+    assert [member.parent for member in finisher.plan([winner], 600, 3)] == [9, 8, 9]
+    assert [member.parent for member in finisher.plan([winner], 0.5, 3)] == [9]
+    assert [member.parent for member in finisher.plan([start], 600, 2)] == [8, 8]
+
+
 def test_more_time_gives_a_larger_teacher_and_too_little_none(tmp_path):
     setting = setting_of(tmp_path, ("dinov2_small", "dinov2_base"), max_params=1000)
     assert teacher_for(setting, 1) is None and teacher_for(replace(setting, backbones=()), 1e4) is None

@@ -162,16 +162,16 @@ class Explorer:
         """Each family's best, then the first strong start, which short training tends to undersell, then the rest."""
         families = {trial.family for trial in leaders}
         found = [trial for trial in self.ledger.of("find") if trial.scored and trial.family in families]
-        start = [first] if (first := self._start) and first.family in families else []
+        start = [first] if (first := self.start) and first.family in families else []
         ordered = {trial.id: trial for trial in leaders + start + sorted(found, key=lambda trial: -trial.merit)}
         count = 1 if self.setting.config.tune else max(2, math.ceil(tunes * 2 / 3))
         return list(ordered.values())[:count]
 
     @property
-    def _start(self) -> Trial | None:
+    def start(self) -> Trial | None:
         """The trial of the space's first strong start."""
         first = self.ledger.of("find")[0]
         return first if self._space.starts() and self._strategy.uses_starts and first.scored else None
 
     def winners(self) -> list[Trial]:
-        return winners(self.ledger, self.round.number, self.setting.config.plan.promote, self._start)
+        return winners(self.ledger, self.round.number, self.setting.config.plan.promote, self.start)

@@ -28,6 +28,7 @@ class Finisher:
     grow: bool
     leaders: Mapping[str, Trial]  # the best of each family, whose weights are kept
     spares: Sequence[Trial] = ()
+    start: Trial | None = None
     taught: bool = False
     slowdown: float = 1.0  # measured latency over estimated
 
@@ -37,10 +38,14 @@ class Finisher:
         if setting.config.plan.finish_epochs or not self.grow or setting.limited:
             most = 1
         winners = winners[:most]
-        lanes = self.lanes(winners, seconds, most)
+        trained = [trial for trial in winners if trial.family != "frozen"]
+        # Short trials undersell depth, so the strong start partners the network that beat it.
+        start = self.start
+        if start and any(t.family == start.family and t.architecture != start.architecture for t in trained):
+            trained.insert(0, start)
+        lanes = self._lanes(winners, trained, seconds, most)
         threads = max(setting.threads, setting.most_threads // lanes)
         free, members = [seconds] * lanes, list[Trial]()
-        trained = [trial for trial in winners if trial.family != "frozen"]
         extras = list(islice(cycle(trained), most)) or list(self.spares)
         for place, winner in enumerate(winners + extras):
             lane = free.index(max(free))
@@ -69,12 +74,14 @@ class Finisher:
             return member
         return replace(member, fidelity=replace(member.fidelity, carried_from=leader.id))
 
-    def lanes(self, winners: list[Trial], seconds: float, most: int) -> int:
+    def _lanes(self, winners: list[Trial], trained: list[Trial], seconds: float, most: int) -> int:
         """One network takes all the cores while it can use them."""
         setting, best = self.setting, winners[0]
         count = len(winners)
         if best.family != "frozen":
-            epochs = seconds * self._speed(best, candidate_of(best), setting.most_threads) / setting.train_images
+            kin = (trial for trial in trained if trial.family == best.family)
+            speed = max(self._speed(trial, candidate_of(trial), setting.most_threads) for trial in kin)
+            epochs = seconds * speed / setting.train_images
             count = max(count, int(epochs / _MOST_EPOCHS[best.family]), setting.workers * (setting.most_threads == 1))
         return max(1, min(count, setting.workers, most))
 

@@ -60,7 +60,8 @@ class Session:
                 store.set(**{self._key(stage.__name__): True})
         most, grow = self.config.plan.ensemble, self.config.plan.grow and not self.config.architecture
         most = most if setting.timed else min(most, 2)  # with no budget, there is no time that must be filled
-        self._finish(explorer.winners(), most, grow, _UNTIMED_FINISH * explorer.pace.find_seconds)
+        finisher = replace(self._finisher(grow), spares=spares(self._ledger), start=explorer.start)
+        self._finish(finisher, explorer.winners(), most, _UNTIMED_FINISH * explorer.pace.find_seconds)
 
     def deliver(self) -> None:
         store = self.store
@@ -75,7 +76,7 @@ class Session:
     def export(self, chosen: Trial, target: Path) -> dict[str, Any]:
         """Finish one trial as it is, unless it is finished already."""
         if not (chosen.stage == "finish" and self._ledger.has_weights(chosen)):
-            self._finish([chosen], most=1, grow=False, untimed_seconds=_UNTIMED_FINISH * max(chosen.result.seconds, 1))
+            self._finish(self._finisher(grow=False), [chosen], 1, _UNTIMED_FINISH * max(chosen.result.seconds, 1))
             chosen = self._ledger.of("finish", self.dispatcher.round.number)[-1]
             if not chosen.scored:
                 raise RunError(f"the training failed: {chosen.result.error}")
@@ -104,14 +105,16 @@ class Session:
             return PretrainedSpace(problem, backbones)
         return RaceSpace(problem, backbones) if backbones else ModernSpace(problem)
 
-    def _planned(self, winners: list[Trial], most: int, grow: bool, untimed_seconds: float) -> list[Trial]:
+    def _finisher(self, grow: bool) -> Finisher:
+        return Finisher(self.setting, symmetries(self._ledger), grow, self._ledger.leaders)
+
+    def _planned(self, finisher: Finisher, winners: list[Trial], most: int, untimed_seconds: float) -> list[Trial]:
         setting, dispatcher, end = self.setting, self.dispatcher, self.dispatcher.round.end
 
         def seconds() -> float:
             return untimed_seconds if end is None else max(end - dispatcher.clock() - setting.costs.closing, 0.01)
 
-        ledger, best = self._ledger, winners[0]
-        finisher = Finisher(setting, symmetries(ledger), grow, ledger.leaders, spares(ledger))
+        best = winners[0]
         small = setting.limited and best.family == "scratch"
         if small and self.config.plan.distil and finisher.short_of_data(best, seconds()):
             finisher = replace(finisher, taught=is_taught(setting, dispatcher, best, seconds()))
@@ -127,9 +130,9 @@ class Session:
             finisher = replace(finisher, slowdown=max(1.05 * finisher.slowdown, measured / estimated))
         return members
 
-    def _finish(self, winners: list[Trial], most: int, grow: bool, untimed_seconds: float) -> None:
+    def _finish(self, finisher: Finisher, winners: list[Trial], most: int, untimed_seconds: float) -> None:
         setting, dispatcher, end = self.setting, self.dispatcher, self.dispatcher.round.end
-        plan = self._once("finish", lambda: list(map(asdict, self._planned(winners, most, grow, untimed_seconds))))
+        plan = self._once("finish", lambda: list(map(asdict, self._planned(finisher, winners, most, untimed_seconds))))
         members = list(map(trial_from, plan))
         waiting = iter(members[len(self._ledger.of("finish", dispatcher.round.number)) :])
         deadline = end and end - setting.costs.closing - sum(map(setting.costs.delivery, members))
