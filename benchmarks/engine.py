@@ -98,29 +98,38 @@ def suggestion():
     return {"slowest_seconds": max(times), "median_seconds": sorted(times)[5]}
 
 
+def finished_trials(run):
+    return {trial["id"]: trial for trial in convsmith.Run(run).show()["trials"] if trial["state"] != "running"}
+
+
 def kills(count=30):
     """SIGKILL a worker, the coordinator or both at a random moment, then resume."""
     rng, kept, productive = random.Random(0), {}, 0
     with tempfile.TemporaryDirectory() as folder:
         run, settings = Path(folder, "run"), Path(folder, "settings.toml")
         settings.write_text(
-            "trials = 400\nno_pretrained = true\n[plan]\nfind_epochs = 0.5\nfinish_epochs = 5\ntune_ratio = 0"
+            "trials = 300\nno_pretrained = true\n[plan]\nfind_epochs = 0.5\nfinish_epochs = 5\ntune_ratio = 0"
         )
         command = ["search", "digits", "--out", run, "--config", settings, "--strategy", "qlearning"]
+        command += ["--workers", 1]
         for kill in range(count + 1):
             process = psutil.Popen(
                 [*CONVSMITH, *map(str, command)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
             )
             if kill < count:
                 with suppress(psutil.Error):
-                    time.sleep(rng.uniform(0.5, 4.5))
+                    time.sleep(rng.uniform(1, 2.5))
+                    # A third of the kills fall in the start-up, and the others among the results.
+                    while kill % 3 and len(finished_trials(run)) == len(kept):
+                        time.sleep(0.1)
+                    time.sleep(rng.uniform(0, 0.3))
                     if kill % 2 and process.children():
                         rng.choice(process.children()).kill()
                         time.sleep(rng.uniform(0, 0.5))
                     process.kill()
             process.wait()
             shown, command = convsmith.Run(run).show(), ["resume", run]
-            finished = {trial["id"]: trial for trial in shown["trials"] if trial["state"] != "running"}
+            finished = finished_trials(run)
             assert all(finished.get(number) == trial for number, trial in kept.items()), "a finished trial changed"
             assert (shown["status"] == "finished") == (kill == count), "the run ended before the kills did"
             kept, productive = finished, productive + (len(finished) > len(kept))

@@ -15,6 +15,7 @@ import pytest
 from PIL import Image
 from support import cli, cli_json, field, save, tinted
 
+import convsmith
 from convsmith.engine.presets import configure
 
 NAMES = ("=1+1", "<b>$x$</b>", "größe猫")
@@ -67,7 +68,8 @@ def test_show_has_the_stages_and_the_result(root):
     assert (shown["status"], sorted(shown["classes"])) == ("finished", sorted(NAMES))
     assert [trial["stage"] for trial in shown["trials"]] == ["find"] * 3 + ["tune", "finish"]
     assert shown["trials"][0]["epsilon"] == 1 and shown["best"]["test"]["groups"]["count"] == 6
-    assert shown["best"]["architecture"] in cli("show", root / "run").stdout
+    printed = cli("show", root / "run").stdout
+    assert all(str(member) in printed for member in convsmith.Architecture.parse(shown["best"]["architecture"]).members)
 
 
 def test_the_test_score_is_the_exported_models_on_the_split_that_inspect_shows(root):

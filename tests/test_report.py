@@ -60,3 +60,8 @@ def test_figures_are_valid_and_small_whatever_the_classes(classes):
     pictures = [figures.svg(draw, probabilities, labels, classes) for draw in (figures.confusion, figures.roc)]
     assert sum(map(len, pictures)) < 500_000
     assert ("$a$ & <b>" in "".join(ET.fromstring(pictures[0]).itertext())) == (len(classes) == 2)
+
+
+def test_a_plot_of_very_many_trials_stays_small():
+    found = [{"score": score} for score in np.random.default_rng(0).random(30_000)]
+    assert len(figures.svg(figures.scores_with_trend, found, "accuracy")) < 500_000

@@ -19,6 +19,7 @@ Rows = list[dict[str, Any]]
 _COLOURS = {"find": "#8fa3bd", "tune": "#e09b3d", "finish": "#1f7a5c"}
 _INK = "#24466e"
 NAMED_CLASSES = 20
+_MOST_VECTOR_DOTS = 3000  # each adds to the page's size
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "convsmith",
@@ -34,7 +35,7 @@ _STYLE: Any = {
 def svg(draw: Callable[..., None], *arguments: Any) -> str:
     # The browser draws the text, so it doesn't matter that Matplotlib's font lacks a letter.
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
-        figure = Figure(figsize=(5.2, 3.5))
+        figure = Figure(figsize=(5.2, 3.5), dpi=150)
         draw(figure.add_axes((0.13, 0.14, 0.84, 0.82)), *arguments)
         FigureCanvasSVG(figure).print_svg(text := io.StringIO(), metadata={"Date": None, "Creator": None})
     return text.getvalue()
@@ -45,7 +46,8 @@ def _column(rows: Rows, key: str) -> np.ndarray:
 
 
 def _dots(axes: Axes, x: np.ndarray, y: np.ndarray, colour: str, label: str | None = None) -> None:
-    axes.plot(x, y, "o", color=colour, markersize=4.5 if len(x) < 200 else 2, markeredgewidth=0, label=label)
+    size, as_pixels = 4.5 if len(x) < 200 else 2, len(x) > _MOST_VECTOR_DOTS
+    axes.plot(x, y, "o", color=colour, markersize=size, markeredgewidth=0, label=label, rasterized=as_pixels)
 
 
 def best_so_far(axes: Axes, trials: Rows, metric: str) -> None:
