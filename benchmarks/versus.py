@@ -1,7 +1,7 @@
 """convsmith beside its rivals, on one machine: `python benchmarks/versus.py FOLDER PART...`.
 
 FOLDER holds the sets, each with `train` and `test` as class folders or `.npz` files. Everyone trains on all of
-`train`, and scoring `test` is outside everyone's time, except in the part `spine`, where it is inside convsmith's.
+`train`, and scoring `test` is outside everyone's time.
 """
 
 import argparse
@@ -35,24 +35,24 @@ def rival(name, folder):
     return max(here, OTHER_RUNS.get((name, folder.name), 0))
 
 
-def ours(folder, seconds, *options, seed=0, tested_inside=False):
+def ours(folder, seconds, *options, seed=0):
     train, test = (next(folder.glob(f"{split}*")) for split in ("train", "test"))
 
     def measure():
         with tempfile.TemporaryDirectory() as run:
-            split = ("--test", test) if tested_inside else ("--test-fraction", 0)
+            split = ("--test-fraction", 0)
             command = (*CONVSMITH, "search", train, "--out", run, "--budget", seconds, "--seed", seed, *split, *options)
             with chdir(HERE):
                 _, cost = timed(*command, memory=True)
             shown = json.loads(timed(*CONVSMITH, "show", run, "--json")[0])
-            scores = shown["best"]["test"] or json.loads(timed(*CONVSMITH, "evaluate", run, test, "--json")[0])
+            scores = json.loads(timed(*CONVSMITH, "evaluate", run, test, "--json")[0])
         model = {key: shown["best"][key] for key in ("params", "latency_ms", "architecture")}
         candidates = sum(trial["stage"] == "find" for trial in shown["trials"])
         log = [[trial[key] for key in ("stage", "architecture", "score", "ended")] for trial in shown["trials"]]
         return {"accuracy": scores["accuracy"], "candidates": candidates, "trials": log} | cost | model
 
     key = {"data": folder.name, "budget": seconds, "options": " ".join(map(str, options)), "seed": seed}
-    return saved("versus", measure, **key, tested_inside=tested_inside)
+    return saved("versus", measure, **key)
 
 
 def percent(share):
@@ -97,16 +97,6 @@ def main():
     parts = {
         "rivals": lambda root: print_table(
             ("Rival", *SETS), [(r, *(percent(rival(r, root / s)) for s in SETS)) for r in RIVALS]
-        ),
-        "spine": lambda root: listed(
-            [
-                (
-                    f"{name}, {strategy}",
-                    ours(root / name, 120, "--no-pretrained", "--strategy", strategy, tested_inside=True),
-                )
-                for name in SETS[:2]
-                for strategy in ("qlearning", "bayes")
-            ]
         ),
         "20s": lambda root: against(root, "20 s, against AutoKeras", (), 20),
         "60s": lambda root: against(root, "60 s", RIVALS, 60),

@@ -30,10 +30,8 @@ def pace_of(setting: Setting, current: Round, began: float) -> Pace:
         return Pace(seconds, 3 * seconds, counted_tunes)
     usable = max(current.end - began - setting.costs.closing, 1e-3)
     waves = max(2, round(5.5 * math.sqrt(usable / 100)))
-    find_waves, tune_waves = (
-        math.ceil(current.trials / setting.workers) if current.trials else waves,
-        max(1, waves // 4),
-    )
+    find_waves = math.ceil(current.trials / setting.workers) if current.trials else waves
+    tune_waves = max(1, waves // 4)
     find_seconds, tune_seconds = usable * plan.find_share / find_waves, usable * plan.tune_share / tune_waves
     tunes = tune_waves * setting.workers * (tune_seconds > 1.5 * find_seconds)
     if plan.tune_epochs:
