@@ -120,8 +120,8 @@ def test_more_time_gives_a_larger_teacher_and_too_little_none(tmp_path):
         (20_000, 10_000, 100, set()),
         (100_000, 10_000, 100, {"calm", "zoom"}),
         (2_000_000, 10_000, 20, set()),
-        (2_000_000, 10_000, 40, {"cutout", "calm"}),
-        (100_000, 500, 100, {"cutout", "calm", "zoom"}),
+        (2_000_000, 10_000, 40, {"calm"}),
+        (100_000, 500, 100, {"calm", "zoom"}),
     ],
 )
 def test_only_a_network_that_could_memorise_its_images_sees_them_distorted(params, images, epochs, distortions):

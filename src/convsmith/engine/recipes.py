@@ -40,8 +40,7 @@ def recipe_for(
             values["batch"] = 128 if images * epochs > 100_000 and images > 2000 else 64
         # The more often an image comes round, the more it has to vary.
         if can_memorise(params, images, epochs):
-            # Cutout takes information away, so it is for those that could do so several times over.
-            values |= {"shift": 0.11, "calm": 0.25, "cutout": 0.3 * can_memorise(params // 4, images, epochs)}
+            values |= {"shift": 0.11, "calm": 0.25}  # never cutout: it hides, and looks like, a small defect
             if epochs > 60:
                 values |= {"zoom": 0.15, "contrast": 0.2, "rotate": 10.0}
     values |= config.recipe.model_dump(exclude_unset=True) | dict(candidate.recipe)
