@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
+from itertools import accumulate
 from typing import NamedTuple
 
 from convsmith.core.backbones import BACKBONES, REFERENCE_SIDE
@@ -68,6 +69,11 @@ def chain_cost(chain: Chain, shape: Shape) -> Cost:
         shape, more_params, more_macs = layer.cost(shape)
         params, macs = params + more_params, macs + more_macs
     return Cost(shape, params, macs)
+
+
+def shapes_along(chain: Chain, shape: Shape) -> list[Shape]:
+    """Each layer's input, and then the last one's output."""
+    return list(accumulate(chain, lambda given, layer: layer.cost(given).shape, initial=shape))
 
 
 def walk(chain: Chain) -> Iterator[Layer]:

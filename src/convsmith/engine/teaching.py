@@ -26,8 +26,7 @@ def teacher_for(setting: Setting, seconds: float) -> Trial | None:
     rungs = ladder(setting, PretrainedSpace(setting.pool.problem, TEACHERS[:1]).complete({}).candidate, _LEAST_SIDE)
     if _SHARE * seconds * setting.images_per_second(rungs[0], threads) < _LEAST_COVER * images:
         return None
-    # Two epochs: one would leave out as many images as are held for validation.
-    probe = largest_probe(setting, rungs, _SHARE * seconds, Fidelity(2, threads=threads), images)
+    probe = largest_probe(setting, rungs, _SHARE * seconds, Fidelity(1, threads=threads), images)
     return setting.trial("finish", candidate_of(probe), probe.fidelity)
 
 

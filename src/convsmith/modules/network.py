@@ -30,11 +30,7 @@ class Network(nn.Module):
         return self.layers(images).flatten(1)
 
     def _chain(self, chain: L.Chain, shape: L.Shape) -> nn.Sequential:
-        modules = nn.Sequential()
-        for layer in chain:
-            modules.append(self._module(layer, shape))
-            shape = layer.cost(shape).shape
-        return modules
+        return nn.Sequential(*map(self._module, chain, L.shapes_along(chain, shape)))
 
     def _module(self, layer: L.Layer, shape: L.Shape) -> nn.Module:
         out = layer.cost(shape).shape

@@ -5,6 +5,7 @@ import io
 import json
 import shlex
 from collections import Counter, defaultdict
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -23,17 +24,15 @@ _DATA_FLAGS = ("test", "test_fraction", "group_pattern", "crop", "image_size", "
 def drawing(chain: L.Chain, shape: L.Shape) -> list[dict[str, Any]]:
     """A box for each layer, with its output's shape. A block holds its branches."""
     boxes = []
-    for layer in chain:
-        out = layer.cost(shape).shape
+    for layer, (before, out) in zip(chain, pairwise(L.shapes_along(chain, shape)), strict=True):
         name, _, arguments = str(layer).partition("(")
         box: dict[str, Any] = {"name": name, "arguments": arguments.rstrip(")"), "shape": out, "branches": []}
         if isinstance(layer, L.Block):
             box["arguments"] = f"{layer.times} passes" if isinstance(layer, L.Recurrent) else ""
             for count, branch in enumerate(layer.branches):
-                given = L.Densely(layer.branches[:count]).cost(shape).shape if isinstance(layer, L.Densely) else shape
+                given = L.Densely(layer.branches[:count]).cost(before).shape if isinstance(layer, L.Densely) else before
                 box["branches"].append(drawing(branch, given))
         boxes.append(box)
-        shape = out
     return boxes
 
 

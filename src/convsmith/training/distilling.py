@@ -1,13 +1,12 @@
 """Distillation: a small network learns to predict a large one's features, beside the labels (after FitNets)."""
 
-from itertools import accumulate
-
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from convsmith.core.architecture import Architecture
+from convsmith.core.layers import shapes_along
 from convsmith.core.work import Lesson, Pool
 from convsmith.modules.network import Network
 
@@ -31,7 +30,7 @@ class Pupil(nn.Module):
     def __init__(self, network: Network, architecture: Architecture, pool: Pool, lesson: Lesson) -> None:
         super().__init__()
         layers = architecture.layers[-len(network.layers) :]
-        _, *shapes = accumulate(layers, lambda shape, layer: layer.cost(shape).shape, initial=network.shape)
+        _, *shapes = shapes_along(layers, network.shape)
         last = max(sum(shape.area > 1 for shape in shapes) - 1, 0)
         network.layers[last].register_forward_hook(self._keep)
         self.head = nn.Sequential(

@@ -73,8 +73,8 @@ class Trainer:
         architecture = Architecture.parse(self.job.trial.architecture)
         network = self.network = Network(architecture, self.pool.problem)
         self._pupil = Pupil(network, architecture, self.pool, self.job.lesson) if self.job.lesson else None
-        self._trained = nn.ModuleList(filter(None, (network, self._pupil)))
-        self._trained.to(device(), memory_format=torch.channels_last)  # type: ignore[call-overload]
+        trained = nn.ModuleList(filter(None, (network, self._pupil)))
+        trained.to(device(), memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.images = images_of(self.pool, network.shape)
         for module in network.modules():
             if isinstance(module, Backbone):
@@ -86,7 +86,7 @@ class Trainer:
                 xavier(module)
         if self.job.weights and not self.progress.restarts:
             network.load_state_dict(load(self.job.weights))
-        self._optimiser = Optimiser(self._trained, self.recipe)
+        self._optimiser = Optimiser(trained, self.recipe)
 
     def _stepper(self, calm: bool) -> Callable[[Tensor], None]:
         step = partial(self._step, self.recipe.calmed() if calm else self.recipe)
