@@ -7,13 +7,16 @@ from safetensors.torch import load
 from sklearn.decomposition import PCA
 from support import labelled, pool_of, trial_of
 
+from convsmith.core.architecture import Architecture
+from convsmith.core.layers import Shape
 from convsmith.core.recipe import Recipe
 from convsmith.core.trial import Fidelity
-from convsmith.core.work import Assignment, Lesson
+from convsmith.core.work import Assignment, Lesson, Problem
 from convsmith.engine.presets import configure
+from convsmith.modules.network import Network
 from convsmith.training.augment import augment
 from convsmith.training.distilling import principal_components
-from convsmith.training.optimisers import orthogonalised
+from convsmith.training.optimisers import Optimiser, orthogonalised
 from convsmith.training.sampling import batches
 from convsmith.training.trainer import DivergedError, Trainer
 from convsmith.training.trial import run_trial
@@ -56,6 +59,20 @@ def test_the_q_papers_recipe_is_a_plain_adam_loop(pool):
         adam.step()
     for ours, plain in zip(trainer.network.parameters(), weights, strict=True):
         torch.testing.assert_close(ours, plain, atol=2e-6, rtol=0)
+
+
+@pytest.mark.parametrize(("body", "head_step"), [("Pretrained(resnet18,3)", 0.01), ("Conv(4,1)", 0.001)])
+def test_only_a_head_on_a_pretrained_backbone_is_boosted(body, head_step):
+    """Adam's first step moves every weight by its rate."""
+    network = Network(Architecture.parse(f"{body} Softmax(2)"), Problem(Shape(3, 32, 32), 2), load_pretrained=False)
+    weights = list(network.parameters())
+    for weight in weights:
+        weight.data.zero_()
+        weight.grad = -torch.ones_like(weight)
+    Optimiser(network, Recipe(optimiser="adamw", rate=0.001, head_boost=10)).step()
+    assert [weight.data.mean() for weight in weights] == pytest.approx(
+        [0.001] * (len(weights) - 2) + [head_step] * 2, 1e-4
+    )
 
 
 def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values():

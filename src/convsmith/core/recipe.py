@@ -15,6 +15,7 @@ class Settings(BaseModel):
 class Recipe(Settings):
     optimiser: Literal["muon", "adam", "adamw"] = "muon"
     rate: PositiveFloat = 0.12
+    head_boost: PositiveFloat = 1.0  # times the rate, for the layers after a pretrained backbone
     betas: tuple[Share, Share] = (0.9, 0.999)
     adam_epsilon: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0.05  # an L2 penalty under adam, decoupled otherwise

@@ -3,13 +3,11 @@
 from dataclasses import dataclass
 
 from convsmith.core.architecture import Architecture
+from convsmith.core.backbones import BACKBONES
 from convsmith.core.layers import Conv
 from convsmith.core.trial import Trial
 from convsmith.core.work import Machine
 
-# Shares of the measured peak that real networks reach.
-_TRANSFORMER_EFFICIENCY = 0.7
-_CNN_EFFICIENCY = 0.3
 _THREAD_EFFICIENCY = 0.85
 _LAYER_MACS = 1e5  # the fixed cost of a layer for each image, as multiply-adds
 _LAYER_SECONDS = 4e-6  # the same in ONNX Runtime
@@ -29,9 +27,8 @@ class Costs:
 
     def images_per_second(self, architecture: Architecture, macs: int, frozen: bool) -> float:
         """Trained on, or if frozen turned into features, by one thread."""
-        efficiency = _TRANSFORMER_EFFICIENCY if architecture.is_transformer else _CNN_EFFICIENCY
-        if architecture.backbone:
-            return efficiency * self.machine.inference_macs / macs / (1 if frozen else 4)
+        if backbone := architecture.backbone:
+            return BACKBONES[backbone.name].efficiency * self.machine.inference_macs / macs / (1 if frozen else 4)
         return self.machine.training_macs / (macs + _LAYER_MACS * len(list(architecture)))
 
     def latency(self, architecture: Architecture, macs: int, views: int = 1) -> float:

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+from convsmith.core.backbones import BACKBONES
 from convsmith.core.config import Config
 from convsmith.core.ranges import Range
 from convsmith.core.recipe import SYMMETRIES, Recipe
 from convsmith.spaces.networks import Candidate
 from convsmith.spaces.tuning import Ranges
 
-_FINE_TUNING = {"optimiser": "adamw", "rate": 5e-4, "batch": 32, "warmup": 0.15, "label_smoothing": 0.1}
-_TRANSFORMER_RATE = 5e-5
+_FINE_TUNING = {"optimiser": "adamw", "head_boost": 10, "batch": 32, "warmup": 0.15, "label_smoothing": 0.1}
 _BALANCE = {"accuracy": 0.0, "f1": 0.5, "balanced_accuracy": 1.0, "auc": 0.5}
 
 
@@ -31,7 +31,7 @@ def recipe_for(
     """Later ones win: the defaults, what the data allows, the user's settings, and what the search decided."""
     values: dict[str, Any] = {}
     if backbone := candidate.architecture.backbone:
-        values |= _FINE_TUNING | ({"rate": _TRANSFORMER_RATE} if candidate.architecture.is_transformer else {})
+        values |= _FINE_TUNING | {"rate": BACKBONES[backbone.name].rate}
     elif config.recipe.optimiser != "muon":
         values["rate"] = 1e-3
     if config.plan.adapt:

@@ -38,22 +38,21 @@ def _measured(crew: Crew) -> Machine:
     return machine
 
 
-def _warm_up(with_timm: bool, threads: int) -> Task:
-    return Task("convsmith.training.hardware:warm_up", (with_timm, threads), timeout=600)
-
-
 @contextmanager
 def staffed(config: Config, with_timm: bool) -> Iterator[Staff]:
+    def warm_up(with_timm: bool, threads: int) -> Task:
+        return Task("convsmith.training.hardware:warm_up", (with_timm, threads, config.recipe.precision), timeout=600)
+
     with ExitStack() as stack:
         if config.ray:
             cluster = stack.enter_context(connected(config.ray, use_cards=config.device != "cpu"))
             if config.device == "cuda" and not cluster.cards:
                 raise InputError("--device cuda: the cluster has no GPU")
-            trainers = stack.enter_context(Crew(cluster.workers(config.workers), _warm_up(with_timm, 1)))
-            yield Staff(trainers, stack.enter_context(Crew([LocalWorker("", 1)], _warm_up(False, 1))), 1, 1)
+            trainers = stack.enter_context(Crew(cluster.workers(config.workers), warm_up(with_timm, 1)))
+            yield Staff(trainers, stack.enter_context(Crew([LocalWorker("", 1)], warm_up(False, 1))), 1, 1)
             return
         if config.device == "cuda" or (config.device is None and shutil.which("nvidia-smi")):
-            crew = stack.enter_context(Crew([LocalWorker(None, 1)], _warm_up(with_timm, 1)))
+            crew = stack.enter_context(Crew([LocalWorker(None, 1)], warm_up(with_timm, 1)))
             if cards := _measured(crew).cards:
                 visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(cards)))).split(",")
                 count = config.workers or max(cards, min(cards * _WORKERS_A_CARD, CORES))
@@ -65,5 +64,5 @@ def staffed(config: Config, with_timm: bool) -> Iterator[Staff]:
                 raise InputError("--device cuda: PyTorch finds no CUDA GPU here. Use --device cpu")
         count = config.workers or min(CORES, MOST_WORKERS)
         threads = max(1, CORES // count)
-        crew = stack.enter_context(Crew([LocalWorker("", threads) for _ in range(count)], _warm_up(with_timm, threads)))
+        crew = stack.enter_context(Crew([LocalWorker("", threads) for _ in range(count)], warm_up(with_timm, threads)))
         yield Staff(crew, crew, threads, CORES)

@@ -35,14 +35,13 @@ class PretrainedSpace(NetworkSpace):
         """Frozen transformer features, and a fine-tuned CNN: each wins on some kinds of image."""
         small = side_of(self.problem.shape) <= 64
         wanted = [
-            ("dinov2_small", 112, 0.0),
-            ("convnext_atto", 64 if small else 96, 1.0),
-            ("resnet18", 64 if small else 96, 1.0),
-            ("mobilenetv3", 96 if small else 128, 0.0),
+            ("dinov2_small", 12, 112, 0.0),
+            ("resnet18", 3, 64 if small else 96, 1.0),
+            ("mobilenetv3", 4, 96 if small else 128, 0.0),
         ]
         return [
-            {"backbone": name, f"{name}.resolution": side, "unfreeze": unfreeze}
-            for name, side, unfreeze in wanted
+            {"backbone": name, f"{name}.depth": depth, f"{name}.resolution": side, "unfreeze": unfreeze}
+            for name, depth, side, unfreeze in wanted
             if name in self._backbones
         ]
 

@@ -34,9 +34,13 @@ def has_bfloat16() -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported())  # elsewhere it is emulated, and slower than float32
 
 
-def autocast(precision: str = "auto") -> torch.autocast:
+def number_type(precision: str) -> torch.dtype:
+    return torch.bfloat16 if precision == "auto" and has_bfloat16() else torch.float32
+
+
+def autocast(precision: str) -> torch.autocast:
     # A cached cast of the weights would go stale inside a captured graph.
-    return torch.autocast(device().type, torch.bfloat16, precision == "auto" and has_bfloat16(), cache_enabled=False)
+    return torch.autocast(device().type, torch.bfloat16, number_type(precision) == torch.bfloat16, cache_enabled=False)
 
 
 def synchronise() -> None:
@@ -54,7 +58,7 @@ def _seconds(work: Callable[[], object]) -> float:
     return min(times)
 
 
-def warm_up(with_timm: bool, threads: int) -> Machine:
+def warm_up(with_timm: bool, threads: int, precision: str = "auto") -> Machine:
     """Pay for the imports while the data is being decoded, then measure."""
     where = device()
     torch.set_num_threads(threads)
@@ -69,11 +73,11 @@ def warm_up(with_timm: bool, threads: int) -> Machine:
     images = torch.randn(batch, 32, 32, 3, device=where).permute(0, 3, 1, 2)
 
     def step() -> None:
-        with autocast():
+        with autocast(precision):
             network(images).sum().backward()
 
     exact = torch.randn(512, 512)
-    quick = torch.randn(side, side, device=where, dtype=torch.bfloat16 if has_bfloat16() else torch.float32)
+    quick = torch.randn(side, side, device=where, dtype=number_type(precision))
     return Machine(
         device=where.type,
         cards=torch.cuda.device_count(),

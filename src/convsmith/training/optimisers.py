@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from convsmith.core.recipe import Recipe
-from convsmith.training.hardware import device, has_bfloat16
+from convsmith.modules.backbone import Backbone
+from convsmith.training.hardware import device, number_type
 
 _MOMENTUM = 0.6
 _ADAM_SHARE = 1 / 24  # of Muon's rate, for the weights that Muon doesn't train
@@ -31,14 +32,18 @@ class Optimiser:
         muon = recipe.optimiser == "muon"
         self._filters = [weight for weight in weights if muon and weight.ndim == 4]
         self._momenta = [torch.zeros_like(weight) for weight in self._filters]
-        self._quick = torch.bfloat16 if recipe.precision == "auto" and has_bfloat16() else torch.float32
+        self._quick = number_type(recipe.precision)
+        pretrained = {
+            weight for part in network.modules() if isinstance(part, Backbone) for weight in part.parameters()
+        }
         groups: dict[float, list[Tensor]] = {}
         for weight in weights:
+            boost = recipe.head_boost if pretrained and weight not in pretrained else 1.0
             if not muon:
-                groups.setdefault(1.0, []).append(weight)
+                groups.setdefault(boost, []).append(weight)
             elif weight.ndim < 4:  # Adam moves every input's weight alike, so a wide layer needs a lower rate
                 inputs = weight.shape[1] if weight.ndim == 2 else 1
-                groups.setdefault(_ADAM_SHARE * min(1.0, math.sqrt(256 / inputs)), []).append(weight)
+                groups.setdefault(boost * _ADAM_SHARE * min(1.0, math.sqrt(256 / inputs)), []).append(weight)
         # One tensor holds all rates, so that a captured graph sees them change.
         self._peaks = recipe.rate * torch.tensor([1.0, *groups], device=device())
         self._rates = self._peaks.clone()

@@ -13,7 +13,7 @@ from convsmith.core.architecture import Architecture
 from convsmith.core.recipe import Recipe
 from convsmith.core.work import Assignment, Pool
 from convsmith.modules.network import Network
-from convsmith.training.hardware import device, has_bfloat16
+from convsmith.training.hardware import device, number_type
 from convsmith.training.images import images_of
 
 _PENALTIES = (1.0, 0.1, 0.01)  # on the squared weights of standardised features, against the mean loss
@@ -79,7 +79,7 @@ def _reading_order(pool: Pool, most_val: int | None) -> np.ndarray:
 
 @torch.no_grad()
 def _features(network: Network, pool: Pool, order: np.ndarray, recipe: Recipe, deadline: float | None) -> Tensor:
-    precision = torch.bfloat16 if recipe.precision == "auto" and has_bfloat16() else torch.float32
+    precision = number_type(recipe.precision)
     body: nn.Module = network.layers[:-1].to(device(), precision, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
     images = images_of(pool, network.shape)
     batch = 256 if device().type == "cuda" else max(4, 2**17 * torch.get_num_threads() // network.shape.area)
