@@ -77,7 +77,7 @@ def test_a_beaten_transformer_and_a_network_from_scratch_get_the_spare_time(tmp_
     texts = TWO_STAGES, "Pretrained(dinov2_small,12) Softmax(2)", "Pretrained(mobilenetv3,4) Softmax(2)"
     for text, merit in zip(texts, (0.5, transformer_merit, 0.92), strict=True):
         ledger.close(ledger.add(trial_of(text, unfreeze=0)), Outcome(Result("done", merit, merit, 40)), 0)
-    assert [trial.id for trial in standings.spares(ledger)] == spare_ids
+    assert [trial.id for trial in standings.spares(ledger, standings.winners(ledger, 0, True, None))] == spare_ids
 
 
 def setting_of(folder, backbones=(), **options):
@@ -105,6 +105,28 @@ def test_with_time_for_two_networks_the_strong_start_partners_the_winner(tmp_pat
     assert [member.parent for member in finisher.plan([winner], 600, 3)] == [9, 8, 9]
     assert [member.parent for member in finisher.plan([winner], 0.5, 3)] == [9]
     assert [member.parent for member in finisher.plan([start], 600, 2)] == [8, 8]
+
+
+@pytest.mark.parametrize(
+    ("frozen_merit", "seconds", "finished"),
+    [(0.8, 0.02, [1]), (0.85, 0.02, [1, 2]), (0.95, 0.02, [2]), (0.8, 600, [1, 2])],
+)
+def test_when_time_is_short_only_those_that_may_win_are_finished(tmp_path, frozen_merit, seconds, finished):
+    """A frozen transformer's error counts 0.6 times: 0.12 and 0.09, against 0.1 and a standard error of 0.003."""
+    scratch = replace(trial_of("Dense(8) Softmax(2)"), id=1, params=4000, result=Result("done", 0.9, 0.9, 10_000))
+    frozen = trial_of("Resize(56,56) Pretrained(dinov2_small,12) Softmax(2)", unfreeze=0)
+    frozen = replace(frozen, id=2, result=Result("done", frozen_merit, frozen_merit, 10_000))
+    members = Finisher(setting_of(tmp_path), [], True, {}).plan([scratch, frozen], seconds, 2)
+    assert sorted({member.parent for member in members}) == finished
+
+
+@pytest.mark.parametrize(("scratch_merit", "backbone"), [(0.8, "dinov2_base"), (0.95, "dinov2_small")])
+def test_a_frozen_backbone_moves_up_in_size_only_while_it_is_ahead(tmp_path, scratch_merit, backbone):
+    scratch = replace(trial_of(TWO_STAGES), result=Result("done", scratch_merit, scratch_merit, 100))
+    frozen = trial_of("Resize(56,56) Pretrained(dinov2_small,12) Softmax(2)", unfreeze=0)
+    frozen = replace(frozen, decided={"unfreeze": 0}, result=Result("done", 0.9, 0.9, 100))
+    finisher = Finisher(setting_of(tmp_path, ("dinov2_small", "dinov2_base")), [], True, {"scratch": scratch})
+    assert finisher.plan([frozen], 1e4, 1)[0].architecture == f"Resize(168,168) Pretrained({backbone},12) Softmax(2)"
 
 
 def test_more_time_gives_a_larger_teacher_and_too_little_none(tmp_path):

@@ -10,6 +10,7 @@ from convsmith.core.trial import Fidelity, Trial
 from convsmith.engine.recipes import can_memorise
 from convsmith.engine.setting import Setting, candidate_of
 from convsmith.engine.sizing import ladder, largest_probe, widest
+from convsmith.engine.standings import front_runners
 from convsmith.spaces.networks import Candidate
 
 _NARROW_EPOCHS = 3  # with time for more, over half of the gain goes to a wider network
@@ -37,6 +38,8 @@ class Finisher:
         setting = self.setting
         if setting.config.plan.finish_epochs or not self.grow or setting.limited:
             most = 1
+        if most > 1 and any(t.family == "scratch" and not self.short_of_data(t, seconds) for t in winners):
+            winners = front_runners(winners)  # time is short, so it gains the best more than a weaker member would
         winners = winners[:most]
         trained = [trial for trial in winners if trial.family != "frozen"]
         # Short trials undersell depth, so the strong start partners the network that beat it.
@@ -152,7 +155,9 @@ class Finisher:
         setting = self.setting
         enough = max(_HEAD_IMAGES, _HEAD_IMAGES_A_CLASS * setting.pool.problem.classes)
         found = candidate_of(winner)
-        cheapest, *larger = ladder(setting, found) if self.grow else [found]
+        # Where a network from scratch is ahead, the images are unlike those of the pretraining, and size adds little.
+        behind = "scratch" in self.leaders and self.leaders["scratch"].merit > winner.merit
+        cheapest, *larger = ladder(setting, found, sibling=not behind) if self.grow else [found]
         rungs = [cheapest, *(rung for rung in larger if setting.within_limits(rung.architecture, self.slowdown))]
         probe = largest_probe(setting, rungs, seconds, fidelity, enough, lambda p: setting.costs.delivery(p) * lanes)
         return replace(probe, parent=winner.id)

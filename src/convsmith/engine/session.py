@@ -60,8 +60,9 @@ class Session:
                 store.set(**{self._key(stage.__name__): True})
         most, grow = self.config.plan.ensemble, self.config.plan.grow and not self.config.architecture
         most = most if setting.timed else min(most, 2)  # with no budget, there is no time that must be filled
-        finisher = replace(self._finisher(grow), spares=spares(self._ledger), start=explorer.start)
-        self._finish(finisher, explorer.winners(), most, _UNTIMED_FINISH * explorer.pace.find_seconds)
+        winners = explorer.winners()
+        finisher = replace(self._finisher(grow), spares=spares(self._ledger, winners), start=explorer.start)
+        self._finish(finisher, winners, most, _UNTIMED_FINISH * explorer.pace.find_seconds)
 
     def deliver(self) -> None:
         store = self.store

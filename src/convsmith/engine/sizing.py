@@ -34,14 +34,14 @@ def widest(found: Architecture, factor: float, quick: Check, small: Check) -> Ar
         widths[first] = round_width(widths[first] - (16 if widths[first] > 32 else 8))
 
 
-def ladder(setting: Setting, found: Candidate, least_side: int = 0) -> list[Candidate]:
+def ladder(setting: Setting, found: Candidate, least_side: int = 0, sibling: bool = True) -> list[Candidate]:
     """A frozen backbone at each resolution, then its larger sibling: from the cheapest to the best."""
     layer, shape = found.architecture.backbone, setting.pool.problem.shape
     assert layer
     backbone = BACKBONES[layer.name]
     sides = [side for side in backbone.sides if least_side <= side <= max(168, 2 * side_of(shape))]
     rungs = [(layer.name, side) for side in sides]
-    if backbone.larger and backbone.larger in setting.backbones:
+    if sibling and backbone.larger and backbone.larger in setting.backbones:
         rungs += [(backbone.larger, side) for side in sides if side >= 140]
     head = found.architecture.layers[-1]
     return [

@@ -65,10 +65,15 @@ def winners(ledger: Ledger, round: int, promoted: bool, start: Trial | None) -> 
     return [trial for trial in chosen if trial.stage == "find" or 1 - trial.merit <= bar] or chosen
 
 
-def spares(ledger: Ledger) -> list[Trial]:
+def front_runners(winners: list[Trial]) -> list[Trial]:
+    """Those that may yet turn out the best, without those that could only add to an ensemble."""
+    return [trial for trial in winners if _outlook(trial) <= min(map(_cautious_error, winners))] or winners
+
+
+def spares(ledger: Ledger, winners: list[Trial]) -> list[Trial]:
     """Out of the race, perhaps by bad luck, and worth the time that frozen features can't use."""
     transformers = [trial for trial in ledger.of("find") if trial.scored and _is_frozen_transformer(trial)]
-    if any(map(_is_frozen_transformer, contenders(ledger))):
+    if any(map(_is_frozen_transformer, winners)):
         transformers = []
     best = sorted(transformers, key=lambda trial: -trial.merit)[:1]
     return best + [trial for family, trial in ledger.leaders.items() if family == "scratch"]
