@@ -15,6 +15,7 @@ from statistics import geometric_mean, mean
 from harness import CONVSMITH, HERE, print_table, saved, timed
 
 SETS = ("cifar10", "flowers", "histology", "breastmnist")
+OTHER_SETS = ("fashion", "rare", "numbers", "defects")  # from made_sets.py
 RIVALS = ("optuna_loop", "fixed_net", "fine_tuned", "linear_probe")
 RIVAL_SECONDS = 120
 AUTOKERAS = {"cifar10": 0.614, "flowers": 0.56, "histology": 0.836, "breastmnist": 0.833}  # 120 s, on 2 Zen 3 cores
@@ -59,22 +60,22 @@ def percent(share):
     return f"{100 * share:.1f}"
 
 
-def against(root, title, rivals, seconds, *options, seeds=1):
+def against(root, title, rivals, seconds, *options, seeds=1, sets=SETS):
     """The ratio of test errors to the best of the rivals, for each set."""
-    runs = {name: [ours(root / name, seconds, *options, seed=seed) for seed in range(seeds)] for name in SETS}
-    accuracy = {name: mean(run["accuracy"] for run in runs[name]) for name in SETS}
-    best = {name: max(rival(r, root / name) for r in rivals) if rivals else AUTOKERAS[name] for name in SETS}
-    ratios = [(1 - accuracy[name]) / (1 - best[name]) for name in SETS]
+    runs = {name: [ours(root / name, seconds, *options, seed=seed) for seed in range(seeds)] for name in sets}
+    accuracy = {name: mean(run["accuracy"] for run in runs[name]) for name in sets}
+    best = {name: max(rival(r, root / name) for r in rivals) if rivals else AUTOKERAS[name] for name in sets}
+    ratios = [(1 - accuracy[name]) / (1 - best[name]) for name in sets]
     rows = [
-        ("Accuracy", *(percent(accuracy[name]) for name in SETS), ""),
-        ("To beat", *(percent(best[name]) for name in SETS), ""),
+        ("Accuracy", *(percent(accuracy[name]) for name in sets), ""),
+        ("To beat", *(percent(best[name]) for name in sets), ""),
         ("Ratio of errors", *(f"{ratio:.2f}" for ratio in ratios), f"{geometric_mean(ratios):.2f}"),
         *(
-            (label, *(max(run[key] for run in runs[name]) for name in SETS), "")
+            (label, *(max(run[key] for run in runs[name]) for name in sets), "")
             for label, key in (("Seconds", "seconds"), ("GB", "pss_gb"))
         ),
     ]
-    print_table((title, *SETS, "Geometric mean"), rows)
+    print_table((title, *sets, "Geometric mean"), rows)
 
 
 def listed(rows):
@@ -84,13 +85,13 @@ def listed(rows):
     )
 
 
-def ablation(folder):
+def ablation(folder, seconds):
     ways = {
         "default": (),
         "random": ("--strategy", "random"),
         "first candidate alone": ("--config", "first_candidate.toml"),
     }
-    listed([(name, ours(folder, 600, "--no-pretrained", *options)) for name, options in ways.items()])
+    listed([(name, ours(folder, seconds, "--no-pretrained", *options)) for name, options in ways.items()])
 
 
 def main():
@@ -102,8 +103,11 @@ def main():
         "60s": lambda root: against(root, "60 s", RIVALS, 60),
         "120s": lambda root: against(root, "120 s", RIVALS, 120, seeds=args.seeds),
         "scratch": lambda root: against(root, "120 s from scratch", ("fixed_net",), 120, "--no-pretrained"),
+        "float32": lambda root: against(root, "60 s in float32", RIVALS, 60, "--config", "float32.toml"),
+        "others": lambda root: against(root, "120 s", RIVALS[1:], 120, sets=OTHER_SETS),
         "small": lambda root: listed([("100,000 parameters", ours(root / "cifar10", 300, "--max-params", 100_000))]),
-        "ablation": lambda root: ablation(root / "cifar10"),
+        "ablation": lambda root: ablation(root / "cifar10", 600),
+        "other_ablation": lambda root: ablation(root / "defects", 120),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
