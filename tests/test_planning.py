@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from support import labelled, pool_of, trial_of
 
@@ -12,6 +13,7 @@ from convsmith.core.layers import Conv, Shape
 from convsmith.core.trial import Result
 from convsmith.core.work import Machine, Outcome, Problem
 from convsmith.engine import standings
+from convsmith.engine.choosing import combined
 from convsmith.engine.costs import Costs
 from convsmith.engine.finishing import Finisher
 from convsmith.engine.ledger import Ledger
@@ -127,6 +129,23 @@ def test_a_frozen_backbone_moves_up_in_size_only_while_it_is_ahead(tmp_path, scr
     frozen = replace(frozen, decided={"unfreeze": 0}, result=Result("done", 0.9, 0.9, 100))
     finisher = Finisher(setting_of(tmp_path, ("dinov2_small", "dinov2_base")), [], True, {"scratch": scratch})
     assert finisher.plan([frozen], 1e4, 1)[0].architecture == f"Resize(168,168) Pretrained({backbone},12) Softmax(2)"
+
+
+def test_a_family_has_its_say_by_the_error_of_its_average(tmp_path):
+    """Three networks are equally noisy. The noise of the two from scratch cancels, so that family is never wrong."""
+    setting, ledger = setting_of(tmp_path / "data"), Ledger(Store.create(tmp_path))
+    truth = np.eye(2)[setting.pool.labels[: setting.val_images]]
+    noise = np.random.default_rng(0).normal(size=truth.shape)
+    trials = [
+        ledger.close(
+            ledger.add(replace(trial_of(text, unfreeze=0), stage="finish")),
+            Outcome(Result("done", 0.75, 0.75), truth + sign * noise, b"weights"),
+            0,
+        )
+        for text, sign in ((TWO_STAGES, 1), (TWO_STAGES, -1), ("Pretrained(resnet18,3) Softmax(2)", 1))
+    ]
+    choice = combined(trials, ledger, setting)
+    assert choice.scales[2] < choice.scales[0] / 10 and (choice.probabilities.round() == truth).all()
 
 
 def test_more_time_gives_a_larger_teacher_and_too_little_none(tmp_path):

@@ -18,19 +18,21 @@ class Choice:
 
 
 def combined(trials: list[Trial], ledger: Ledger, setting: Setting) -> Choice:
-    """Calibrate each member, give each family a say that falls with its error, and calibrate the whole."""
+    """Calibrate each member, give each family a say that falls with its average's error, and calibrate the whole."""
     stored = list(map(ledger.logits, trials))
     count = min(map(len, stored))
-    labels, logits = setting.pool.labels[:count], [own[:count].astype(np.float64) for own in stored]
-    families = [trial.family for trial in trials]
-    says = np.array([1 / (max(1 - trial.merit, 0) + 0.01) ** 2 / families.count(trial.family) for trial in trials])
-    scales = [
-        float(say * metrics.sharpness(own, labels, setting.metric))
-        for own, say in zip(logits, says / says.sum(), strict=True)
-    ]
+    labels, logits = setting.pool.labels[:count], np.array([own[:count] for own in stored], np.float64)
+    scales = np.array([metrics.sharpness(own, labels, setting.metric) for own in logits])
+    families, says = np.array([trial.family for trial in trials]), np.zeros(len(trials))
+    for family in set(families):
+        # Its members' errors partly cancel, so each alone would undersell it.
+        kin = families == family
+        merit = metrics.merit(np.tensordot(scales[kin], logits[kin], 1) / kin.sum(), labels, setting.metric)
+        says[kin] = 1 / (1 - merit + 0.01) ** 2 / kin.sum()
+    scales *= says / says.sum()
     total = np.tensordot(scales, logits, 1)
     overall = metrics.sharpness(total, labels, setting.metric)
-    return Choice(trials, [overall * scale for scale in scales], metrics.softmax(overall * total))
+    return Choice(trials, (overall * scales).tolist(), metrics.softmax(overall * total))
 
 
 def _losses(choice: Choice, setting: Setting, count: int | None = None) -> np.ndarray:
