@@ -21,10 +21,14 @@ RIVAL_SECONDS = 120
 AUTOKERAS = {"cifar10": 0.614, "flowers": 0.56, "histology": 0.836, "breastmnist": 0.833}  # 120 s, on 2 Zen 3 cores
 # The small sets are noisy, so a rival counts with the best that any run of its method has scored in 120 s.
 OTHER_RUNS = {
+    ("optuna_loop", "flowers"): 0.667,
     ("optuna_loop", "breastmnist"): 0.878,
+    ("fixed_net", "flowers"): 0.757,
     ("fixed_net", "histology"): 0.846,
     ("fixed_net", "breastmnist"): 0.904,
     ("fine_tuned", "histology"): 0.852,
+    ("fine_tuned", "breastmnist"): 0.885,
+    ("linear_probe", "histology"): 0.85,
 }
 
 
