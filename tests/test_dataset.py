@@ -12,7 +12,7 @@ from convsmith import InputError, inspect
 from convsmith.core.config import DataOptions
 from convsmith.data import arrays
 from convsmith.data.changes import first_change
-from convsmith.data.preparation import list_all, prepare
+from convsmith.data.preparation import listed, prepare
 from convsmith.data.splits import TEST, TRAIN, VAL, assign, evenly_shuffled
 
 
@@ -162,7 +162,8 @@ class TestArrays:
         parts = {"train": images[:40], "test": images[40:]}
         parts[deep_split] = deepened(parts[deep_split])
         data = [arrays.Arrays(part, labels[: len(part)], None, split) for split, part in parts.items()]
-        np.testing.assert_allclose(prepare(data, DataOptions(), tmp_path).pixels, deepened(images), rtol=1e-6)
+        expected = deepened(images) if deep_split == "train" else images
+        np.testing.assert_allclose(prepare(data, DataOptions(), tmp_path).pixels, expected, rtol=1e-6)
 
     def test_levels_are_scaled_by_channel_from_the_training_split_alone(self, tmp_path):
         images, labels = labelled()
@@ -218,13 +219,12 @@ class TestSplits:
             assert [skip["id"].removeprefix("train/") for skip in found["skipped"]] == ["red/r7.png"]
             assert finding(found, "leaks") and len(found["samples"]) == 46
 
-    def test_patients_by_pattern_and_the_hint_without_one(self, tmp_path):
+    def test_patients_by_pattern_and_by_guess(self, tmp_path):
         rng = np.random.default_rng(0)
         for i in range(80):
             save(tmp_path / "ab"[i % 2] / f"{1000 + i // 4}_slice{i}.png", tinted(rng, i % 2))
-        hint = finding(inspect(tmp_path), "patient_ids")["message"]
-        found = inspect(tmp_path, group_pattern=hint.split("'")[1])
-        assert together(found, lambda sample: sample["id"][2:6]) and found["groups"] == 20
+        for found in (inspect(tmp_path), inspect(tmp_path, group_pattern=r"(\d+)_")):
+            assert together(found, lambda sample: sample["id"][2:6]) and found["groups"] == 20
         with pytest.raises(InputError, match="finds no group"):
             inspect(tmp_path, group_pattern=r"(100\d)_")
 
@@ -294,7 +294,8 @@ def test_changed_data_is_noticed_and_a_mere_touch_is_not(tmp_path):
     dataset = prepare(data, options, tmp_path / "cache")
 
     def change():
-        return first_change(list_all(data, options, tmp_path).entries, dataset.stamps, dataset.layout)
+        with listed(data, options, tmp_path) as listing:
+            return first_change(listing.entries, dataset.stamps, dataset.layout)
 
     os.utime(data / "red/r1.png", (0, 0))
     assert change() is None

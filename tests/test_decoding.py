@@ -159,7 +159,7 @@ def test_damaged_files_are_unreadable_with_a_reason(tmp_path):
     ):
         (tmp_path / "bad").write_bytes(content)
         with pytest.raises(Unreadable, match=reason):
-            runtime.read(tmp_path / "bad", (8, 8))
+            runtime.load(tmp_path / "bad", (8, 8))
 
 
 def test_a_missing_extra_is_named_with_its_install_command(tmp_path, monkeypatch):
@@ -195,3 +195,96 @@ def test_other_bit_depths_are_brought_to_the_models_scale():
 
 def test_missing_values_in_a_float_image_become_its_background():
     assert runtime.as_pixels(np.array([[np.nan, 2.0], [5.0, np.inf]])).ravel().tolist() == [2, 2, 5, 5]
+
+
+def test_dicom_is_inverted_after_its_modality_table(tmp_path):
+    from pydicom import Dataset
+
+    table, levels = Dataset(), (np.arange(4096) ** 2 // 4096).astype("<u2")
+    table.add_new("LUTDescriptor", "US", [4096, 0, 16])
+    table.add_new("LUTData", "OW", levels.tobytes())
+    path = write_dicom(tmp_path / "a", DEEP[..., 0].copy(), "MONOCHROME1", ModalityLUTSequence=[table])
+    np.testing.assert_array_equal(pixels(path)[..., 0], 65535 - levels[DEEP[..., 0]])
+
+
+@pytest.mark.parametrize(
+    ("meaning", "padding"), [("MONOCHROME2", -2000), ("MONOCHROME2", 2047), ("MONOCHROME1", -2048)]
+)
+def test_dicom_padding_is_as_dark_as_the_darkest_pixel(tmp_path, meaning, padding):
+    from pydicom import dcmread
+
+    units = DEEP[..., 0].astype(np.int16) // 4 - 1000
+    stored = np.where(np.arange(40) < 5, padding, units if meaning == "MONOCHROME2" else -1 - units).astype(np.int16)
+    data = dcmread(write_dicom(tmp_path / "a", stored, meaning))
+    data.add_new("PixelPaddingValue", "SS", padding)
+    data.save_as(tmp_path / "a")
+    np.testing.assert_array_equal(
+        pixels(tmp_path / "a")[..., 0], np.where(np.arange(40) < 5, units[:, 5:].min(), units)
+    )
+
+
+@pytest.mark.parametrize(
+    ("syntax", "encode"),
+    [
+        ("70", lambda a: imagecodecs.jpeg8_encode(a, lossless=True, predictor=1, bitspersample=12)),
+        ("80", imagecodecs.jpegls_encode),
+        ("90", lambda a: imagecodecs.jpeg2k_encode(a, codecformat="j2k", reversible=True, bitspersample=12)),
+    ],
+)
+def test_compressed_dicom(tmp_path, syntax, encode):
+    from pydicom import dcmread, encaps
+
+    data = dcmread(write_dicom(tmp_path / "a", levels := DEEP[..., 0].copy()))
+    data.PixelData = encaps.encapsulate([bytes(encode(levels))])
+    data["PixelData"].VR, data["PixelData"].is_undefined_length = "OB", True
+    data.file_meta.TransferSyntaxUID = "1.2.840.10008.1.2.4." + syntax
+    data.save_as(tmp_path / "a")
+    np.testing.assert_array_equal(pixels(tmp_path / "a")[..., 0], levels)
+
+
+@pytest.mark.parametrize("axes", [[[0, -1], [1, 1], [2, 1]], [[1, 1], [0, -1], [2, 1]], [[2, -1], [1, -1], [0, 1]]])
+def test_nifti_is_turned_to_ras_except_for_a_model_of_format_1(tmp_path, axes):
+    image = nibabel.Nifti1Image(DEEP[..., :1].copy(), np.eye(4)).as_reoriented(axes)
+    nibabel.save(image, tmp_path / "a.nii")
+    np.testing.assert_array_equal(pixels(tmp_path / "a.nii"), DEEP[..., :1])
+    former = runtime.load(tmp_path / "a.nii", None, format_version=1).pixels
+    np.testing.assert_array_equal(former.squeeze(), np.asarray(image.dataobj).squeeze())
+
+
+def test_tiff_with_a_measured_fourth_channel_keeps_it(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", bands := (DEEP[..., :4] // 16).astype(np.uint8), photometric="rgb")
+    np.testing.assert_array_equal(pixels(tmp_path / "a.tif"), bands)
+
+
+@pytest.mark.parametrize("preview_first", [False, True])
+@pytest.mark.parametrize("mode", ["P", "RGB", "CMYK", "1"])
+def test_tiff_with_a_preview(tmp_path, mode, preview_first):
+    image = Image.fromarray(COLOUR).convert(mode)
+    first, second = [image, image.resize((10, 6))][:: -1 if preview_first else 1]
+    path = save(tmp_path / "a.tif", first, save_all=True, append_images=[second])
+    np.testing.assert_array_equal(pixels(path).squeeze(), image.convert("L" if mode == "1" else "RGB"))
+
+
+def test_tiffs_that_pillow_lacks(tmp_path):
+    inks = np.dstack([255 - COLOUR, 0 * GREY]).astype(np.uint16) * 257
+    tifffile.imwrite(tmp_path / "cmyk.tif", inks, photometric="separated")
+    np.testing.assert_array_equal(pixels(tmp_path / "cmyk.tif"), COLOUR.astype(np.uint16) * 257)
+    colours = RNG.integers(256, size=(3, 256), dtype=np.uint16)
+    tifffile.imwrite(tmp_path / "palette.tif", GREY, colormap=colours * 257, compression="zstd")
+    np.testing.assert_array_equal(pixels(tmp_path / "palette.tif"), colours.T[GREY])
+    tifffile.imwrite(tmp_path / "webp.tif", COLOUR, compression="webp", compressionargs={"lossless": True})
+    np.testing.assert_array_equal(pixels(tmp_path / "webp.tif"), COLOUR)
+
+
+def test_heic_is_read_upright_or_its_remedy_is_named(tmp_path, monkeypatch):
+    import pillow_heif
+
+    exif = Image.Exif()
+    exif[274] = 6
+    pillow_heif.from_pillow(Image.fromarray(np.rot90(COLOUR))).save(
+        tmp_path / "a.heic", quality=-1, chroma=444, exif=exif.tobytes()
+    )
+    assert np.abs(pixels(tmp_path / "a.heic") - COLOUR.astype(int)).mean() < 3
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(runtime.MissingExtra, match="pip install pillow-heif"):
+        pixels(tmp_path / "a.heic")

@@ -96,8 +96,10 @@ def test_a_file_under_two_labels_is_reported(root):
 @pytest.mark.parametrize(
     ("rows", "words"),
     [
-        ([("path", "class"), *ROWS], "no 'label' column"),
-        ([("file", "label"), *ROWS], "'path' column"),
+        ([("path", "a", "b"), *((*row, "x") for row in ROWS)], "no 'label' column.*--label-column"),
+        ([("picture of", "label"), *((i, label) for i, (_, label) in enumerate(ROWS))], "'path' column"),
+        ([("path", "target", "diagnosis"), *((*row, "x") for row in ROWS)], "--label-column target or"),
+        (ROWS, "no header row"),
         ([HEADER], "no row"),
         ([(*HEADER, "label"), *ROWS], "two columns"),
         ([(*HEADER, "split"), (*ROWS[0], "holdout")], "row 2.*holdout"),

@@ -3,23 +3,30 @@
 import shutil
 import tempfile
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from hashlib import sha256
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock, Timeout
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from convsmith.api.models import Model
 from convsmith.api.running import search
+from convsmith.store import DATABASE
 
 
 class ImageClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     """X is an array of images, or a sequence of paths, arrays or PIL images. No test split is held out.
 
     The parameters are those of `convsmith.search`, and `options` takes any others. Without `out`, the run is
-    kept in a temporary folder for as long as the estimator lives. A pickle carries the model along.
+    kept in a temporary folder for as long as the estimator lives. With it, later fits go to `out-2`, `out-3` and so on.
+    A pickle carries the model along.
     """
 
     def __init__(
@@ -64,12 +71,13 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.classes_, numbers = np.unique(labels, return_inverse=True)
         options = {name: value for name, value in self.get_params(deep=False).items() if name not in ("out", "options")}
         options = {"test_fraction": 0, **options, **(self.options or {})}
-        self.run_: Model = search((_images(X), numbers, groups), self.out or self._temporary_folder(), **options)
+        with _free_folder(Path(self.out or self._temporary_folder())) as folder:
+            self.run_: Model = search((X, numbers, groups), folder, **options)
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        known = self.run_.predict_proba(list(_images(X)))
+        known = self.run_.predict_proba(_batch(X))
         probabilities = np.zeros((len(known), len(self.classes_)))
         probabilities[:, list(map(int, self.run_.classes))] = (
             known  # a class is absent if none of its files was readable
@@ -77,8 +85,9 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return np.asarray(probabilities / probabilities.sum(1, keepdims=True))
 
     def predict(self, X: Any) -> np.ndarray:
-        winners = self.predict_proba(X).argmax(1)
-        return np.asarray(self.classes_[winners])
+        """Under any metric but accuracy, the answer needn't be the likeliest class."""
+        check_is_fitted(self)
+        return np.asarray(self.classes_[list(map(int, self.run_.predict(_batch(X))))])
 
     def _temporary_folder(self) -> Path:
         folder = tempfile.mkdtemp(prefix="convsmith-")
@@ -107,6 +116,19 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return tags
 
 
-def _images(X: Any) -> Any:
-    """A table's single column of paths counts as a list."""
-    return np.asarray(X)[:, 0] if getattr(X, "shape", ())[1:] == (1,) else X
+def _batch(X: Any) -> Any:
+    """An array's first axis is always the images, even where its shape could be that of one image."""
+    return list(X) if getattr(X, "ndim", 0) > 2 else X
+
+
+@contextmanager
+def _free_folder(out: Path) -> Iterator[Path]:
+    """The first of `out`, `out-2` and so on that has no run, and that no clone in another process has claimed."""
+    out = out.resolve()
+    for number in count(1):
+        folder = out.with_name(out.name + f"-{number}" * (number > 1))
+        claim = FileLock(Path(tempfile.gettempdir(), f"convsmith-{sha256(bytes(folder)).hexdigest()[:16]}.lock"), 0)
+        with suppress(Timeout), claim:
+            if not (folder / DATABASE).exists():
+                yield folder
+                return

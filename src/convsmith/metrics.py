@@ -40,10 +40,10 @@ def _placements(probabilities: np.ndarray, truth: np.ndarray) -> np.ndarray:
     return out
 
 
-def _tallies(probabilities: np.ndarray, labels: np.ndarray, with_auc: bool = True) -> np.ndarray:
+def _tallies(probabilities: np.ndarray, votes: np.ndarray, labels: np.ndarray, with_auc: bool = True) -> np.ndarray:
     """Each image's part in five sums for each class: images x 5 x classes."""
     classes = np.arange(probabilities.shape[1])
-    truth, said = labels[:, None] == classes, probabilities.argmax(1)[:, None] == classes
+    truth, said = labels[:, None] == classes, votes.argmax(1)[:, None] == classes
     placed = _placements(probabilities, truth) if with_auc else np.zeros(truth.shape, np.float32)
     return np.stack([truth, said, truth & said, placed * truth, placed * ~truth], 1, dtype=np.float32)
 
@@ -69,7 +69,7 @@ def _point_scores(tallies: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def score(probabilities: np.ndarray, labels: np.ndarray, metric: str) -> float:
-    value = float(_point_scores(_tallies(probabilities, labels, metric == "auc"))[metric])
+    value = float(_point_scores(_tallies(probabilities, probabilities, labels, metric == "auc"))[metric])
     return 0.5 if np.isnan(value) else value  # AUC, when only one class is present
 
 
@@ -104,15 +104,34 @@ def merit(logits: np.ndarray, labels: np.ndarray, metric: str) -> float:
     return (score(probabilities, labels, metric) + 1 - float(brier_losses(probabilities, labels, metric).sum())) / 2
 
 
-def _interval(value: float, draws: np.ndarray, units: int, quantile: float) -> list[float] | None:
-    """Wilson's interval, for as many independent images as would give the resampled variance."""
+def _interval(value: float, draws: np.ndarray, units: float, quantile: float) -> list[float] | None:
+    """Wilson's interval, for as many independent images as would give the resampled variance.
+
+    Resampling knows only the groups that were drawn, and a few of them can all miss a kind on which the model fails.
+    So the interval also reaches to where it would lie if the largest share that `units` draws can miss were all wrong,
+    or all right.
+    """
     if np.isnan(value):
         return None
     variance = np.nanvar(draws)
     n = value * (1 - value) / variance if variance > 1e-12 and 1e-6 < value < 1 - 1e-6 else units
     centre, spread = value + quantile**2 / (2 * n), quantile**2 * (value * (1 - value) / n + (quantile / n) ** 2 / 4)
     low, high = (centre + np.array([-1, 1]) * np.sqrt(max(spread, 0))) / (1 + quantile**2 / n)
+    unseen = 1 - 0.025 ** (1 / max(units, 1))
+    low, high = min(low, value * (1 - unseen)), max(high, value + (1 - value) * unseen)
     return [float(np.clip(low, 0, value)), float(np.clip(high, min(value, 1), 1))]
+
+
+def _effective_count(sizes: np.ndarray) -> np.ndarray:
+    """Kish's: as many equal groups as would weigh alike. A column of sizes gives one count."""
+    return np.maximum(_ratio(sizes.sum(0) ** 2, (sizes**2).sum(0)), 1)
+
+
+def _baseline(actual: np.ndarray, metric: str) -> float:
+    """The score of always naming the largest class."""
+    share, classes = actual.max() / actual.sum(), np.count_nonzero(actual)
+    scores = {"accuracy": share, "balanced_accuracy": 1 / classes, "auc": 0.5, "f1": 2 * share / (1 + share) / classes}
+    return float(scores[metric])
 
 
 def _number(value: Any) -> float | None:
@@ -124,12 +143,18 @@ def evaluate(
     labels: np.ndarray,
     classes: Sequence[str],
     clusters: np.ndarray | None = None,
-    groups: Sequence[str] | None = None,
+    groups: Sequence[str] | np.ndarray | None = None,
+    votes: np.ndarray | None = None,
+    metric: str = "accuracy",
 ) -> dict[str, Any]:
-    """All scores with intervals. Images of one cluster are resampled together; groups are also scored whole."""
+    """All scores with intervals. Images of one cluster are resampled together; groups are also scored whole.
+
+    The answer for an image is its largest of `votes`, which by default are the probabilities. `metric` is the headline.
+    """
     from scipy.special import stdtrit
 
-    tallies = _tallies(probabilities, labels)
+    votes = probabilities if votes is None else votes
+    tallies = _tallies(probabilities, votes, labels)
     members = np.arange(len(labels)) if clusters is None else np.unique(clusters, return_inverse=True)[1]
     count = int(members.max()) + 1
     sums = np.zeros((count, tallies[0].size), np.float32)
@@ -141,10 +166,11 @@ def evaluate(
     point = _point_scores(tallies)
     # Student's quantile, since a few patients say less about the variance than many.
     quantile = 1.96 if count == len(labels) else float(stdtrit(max(count - 1, 1), 0.975))
-    with_class, with_answer = (sums.reshape(count, 5, -1)[:, :2] > 0).sum(0)
+    with_class, with_answer = _effective_count(sums.reshape(count, 5, -1)[:, :2].astype(np.float64))
+    units = float(_effective_count(np.bincount(members).astype(np.float64)))
     actual = np.bincount(labels, minlength=len(classes))
-    scarcest = int(with_class[actual > 0].min() * (actual > 0).sum())
-    overall = {"accuracy": count, "balanced_accuracy": scarcest, "auc": scarcest, "f1": scarcest}
+    scarcest = float(with_class[actual > 0].min() * (actual > 0).sum())
+    overall = {"accuracy": units, "balanced_accuracy": scarcest, "auc": scarcest, "f1": scarcest}
     intervals = {
         name: _interval(float(point[name]), draws[name], min(n, count), quantile) for name, n in overall.items()
     }
@@ -156,24 +182,25 @@ def evaluate(
     out: dict[str, Any] = {name: _number(point[name]) for name in overall}
     out |= {"interval": intervals["accuracy"], "intervals": intervals, "images": len(labels)}
     out["majority_baseline"] = float(actual.max() / len(labels))
+    out["metric"] = metric = metric if intervals[metric] else "accuracy"  # one class alone has no AUC
+    out["baseline"] = _baseline(actual, metric)
     out["per_class"] = {
         name: {"images": int(actual[k])} | about(k, "precision", with_answer) | about(k, "recall", with_class)
         for k, name in enumerate(classes)
     }
-    if groups is not None and (whole := _whole_groups(probabilities, labels, np.asarray(groups))):
-        out["groups"] = evaluate(*whole, classes)
+    if groups is not None and (whole := _whole_groups(np.stack([probabilities, votes], 1), labels, np.asarray(groups))):
+        means, group_labels = whole
+        out["groups"] = evaluate(means[:, 0], group_labels, classes, votes=means[:, 1], metric=metric)
         out["groups"]["count"] = out["groups"].pop("images")
     return out
 
 
-def _whole_groups(
-    probabilities: np.ndarray, labels: np.ndarray, groups: np.ndarray
-) -> tuple[np.ndarray, np.ndarray] | None:
-    """Mean probabilities and the label of each named group that has only one label."""
+def _whole_groups(values: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """The mean values and the label of each named group that has only one label."""
     names, first, members = np.unique(groups, return_index=True, return_inverse=True)
     usable = (names != "") & (np.bincount(members, labels != labels[first][members]) == 0)
     if not usable.any():
         return None
-    sums = np.zeros((len(names), probabilities.shape[1]))
-    np.add.at(sums, members, probabilities)
-    return (sums / np.bincount(members)[:, None])[usable], labels[first][usable]
+    sums = np.zeros((len(names), *values.shape[1:]))
+    np.add.at(sums, members, values)
+    return (sums / np.bincount(members)[:, None, None])[usable], labels[first][usable]

@@ -6,14 +6,14 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
 from convsmith.core.errors import InputError
 from convsmith.core.trial import Fidelity, Result, Trial
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DATABASE = "run.sqlite"
 PREDICTIONS = "predictions.npz"  # of the delivered model, on the test split or else the validation split
 LESSON = "trials/lesson.npz"
@@ -24,13 +24,14 @@ CREATE TABLE trials (id INTEGER PRIMARY KEY, state TEXT NOT NULL, architecture T
 """
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """Readers see the old file or the new one, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(content.encode(errors="replace") if isinstance(content, str) else content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -38,8 +39,13 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         partial.unlink(missing_ok=True)
 
 
+def write_atomically(path: Path, content: bytes | str) -> None:
+    with replacing(path) as file:
+        file.write(content.encode(errors="replace") if isinstance(content, str) else content)
+
+
 class Store:
-    """Only the holder of `exclusive` writes. It uses no WAL, which fails on network file systems."""
+    """Only the holder of `exclusive` writes trials. It uses no WAL, which fails on network file systems."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).resolve()
@@ -74,6 +80,7 @@ class Store:
         except Timeout:
             raise InputError(f"{self.folder} is in use: another convsmith is running it") from None
         try:
+            self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")  # it may now gain a model of this format
             yield
         finally:
             lock.release()

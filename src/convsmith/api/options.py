@@ -42,13 +42,9 @@ def located(path: str | os.PathLike[str], base: Path = Path()) -> str:
 
 
 def as_data(data: Any, options: DataOptions) -> Data:
-    """Also takes `(images, labels[, groups])`, and makes the planted set, which needs a network."""
-    if isinstance(data, tuple):
-        return Arrays(*data)
+    """Makes a path absolute, and the planted set, which needs a network."""
     if isinstance(data, str) and data == "planted" and not os.path.exists(data):
         from convsmith.training.planted import plant
 
         return Arrays(*plant(options.planted, options.seed))
-    if isinstance(data, str | os.PathLike):
-        return located(data)
-    raise InputError("data must be a path, a name, or a tuple of images, labels and optionally groups")
+    return located(data) if isinstance(data, str | os.PathLike) else data

@@ -1,5 +1,7 @@
 """A run's data: decoded once, and checked for changes when the run goes on."""
 
+import re
+from collections import defaultdict
 from typing import Any
 
 from convsmith.api.options import as_data
@@ -7,11 +9,13 @@ from convsmith.core.config import Config, checked
 from convsmith.core.errors import InputError
 from convsmith.data.changes import first_change
 from convsmith.data.dataset import INDEX, Dataset
-from convsmith.data.preparation import list_all, prepare
+from convsmith.data.listing import Skipped
+from convsmith.data.preparation import listed, prepare
 from convsmith.engine.progress import Listener
 from convsmith.store import Store
 
 _LISTED_EXAMPLES = 50
+_NAMED_CLASSES = 20
 
 
 def dataset_of(store: Store, config: Config, data: Any, listener: Listener) -> Dataset:
@@ -27,10 +31,24 @@ def dataset_of(store: Store, config: Config, data: Any, listener: Listener) -> D
     store.set(classes=dataset.classes, audit=summary | {"skipped": skipped, "findings": findings})
     dataset.save()
     counts = ", ".join(f"{sum(classes.values()):,} {split}" for split, classes in summary["splits"].items())
-    listener.note(f"{len(dataset.classes)} classes. Images: {counts}.")
+    classes = [f"{name} ({count:,})" for name, count in summary["classes"].items()]
+    more = f" and {len(classes) - _NAMED_CLASSES:,} more" * (len(classes) > _NAMED_CLASSES)
+    listener.note(f"{len(classes)} classes: {', '.join(classes[:_NAMED_CLASSES])}{more}. Images: {counts}.")
+    if dataset.skipped:
+        listener.note(_left_out(dataset.skipped))
     for finding in dataset.findings:
         listener.note(finding.message + (f" Such as: {'; '.join(finding.examples[:3])}" if finding.examples else ""))
     return dataset
+
+
+def _left_out(skipped: list[Skipped]) -> str:
+    """The commonest reasons, each with a file. Reasons that differ only in their numbers are one."""
+    by_reason = defaultdict(list)
+    for skip in skipped:
+        by_reason[re.sub(r"[\d.]+", "", skip.reason)].append(skip)
+    commonest = sorted(by_reason.values(), key=len, reverse=True)[:5]
+    lines = [f"  {own[0].id}{f' and {len(own) - 1:,} more' * (len(own) > 1)}: {own[0].reason}" for own in commonest]
+    return "\n".join([f"Files left out: {len(skipped):,}. `convsmith inspect --json` lists all.", *lines])
 
 
 def check_unchanged(store: Store) -> None:
@@ -39,8 +57,8 @@ def check_unchanged(store: Store) -> None:
         return
     dataset, config = Dataset.load(folder), checked(Config, store.get("config"))
     try:
-        entries = list_all(data, config, folder).entries
-        change = first_change(entries, dataset.stamps, dataset.layout)
+        with listed(data, config, folder) as listing:
+            change = first_change(listing.entries, dataset.stamps, dataset.layout)
     except InputError as error:
         change = str(error)
     if change:

@@ -48,7 +48,8 @@ def search(
 ) -> Run:
     """Find, tune, train, test, export and report. `options` are those of the command, as keywords.
 
-    `data` is a folder, manifest, .npz or name, or a tuple of images, labels and optionally groups. `space` and
+    `data` is a folder, archive, manifest, .npz or name; a data frame, a torch or Hugging Face dataset, or a tuple of
+    images, labels and optionally groups; or a dict from splits to any of those. `space` and
     `strategy` may be your own subclasses of NetworkSpace and Strategy. `started` is the `time.monotonic()` from
     which the budget counts.
     """
@@ -61,6 +62,7 @@ def search(
         store = Store.create(
             folder,
             config=settings.stored(),
+            private=settings.private,
             data=located(data) if isinstance(data, str | os.PathLike) else None,
             rounds=[vars(Round(0, 0.0, settings.budget, settings.trials))],
             created=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -131,7 +133,7 @@ def export_trial(
 
 @contextmanager
 def _new_folder(path: Path) -> Iterator[Path]:
-    """Wrong input leaves no files behind, or the corrected command would be refused too."""
+    """Wrong input leaves no files behind, or the corrected command would be refused too. Results are never deleted."""
     existed = path.exists()
     if existed and (not path.is_dir() or any(path.iterdir())):
         hint = f", or continue it with `convsmith resume {path}`" * (path / DATABASE).exists()
@@ -142,12 +144,21 @@ def _new_folder(path: Path) -> Iterator[Path]:
         raise InputError(f"--out {path}: {error.strerror}") from None
     try:
         yield path.resolve()
-    except InputError:
+    except InputError as error:
+        if _has_results(path):
+            raise InputError(f"{error}. The trials so far are kept in {path}") from None
         for child in path.iterdir():
             shutil.rmtree(child) if child.is_dir() else child.unlink()
         if not existed:
             path.rmdir()
         raise
+
+
+def _has_results(folder: Path) -> bool:
+    if not (folder / DATABASE).is_file():
+        return False
+    with Store(folder) as store:
+        return any(trial.scored for trial in store.trials())
 
 
 def _carry_on(store: Store, started: float, progress: bool, custom: dict[str, Any], data: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from convsmith.api.models import Model
 from convsmith.core.errors import InputError
+from convsmith.core.text import printable
 from convsmith.report.overview import overview
 from convsmith.report.wording import result_lines
 from convsmith.store import DATABASE, Store
@@ -31,11 +32,13 @@ class Run(Model):
         return delivered
 
     def report(self, private: bool | None = None) -> Path:
-        """Write `report.html` again. `private` leaves out images, file names and group ids."""
+        """Write `report.html` again. `private` leaves out images, file names and group ids, from then on."""
         from convsmith.report.page import write_report
 
         with Store(self.folder) as store:
-            return write_report(store, private)
+            if private is not None:
+                store.set(private=private)
+            return write_report(store)
 
     def export(
         self,
@@ -51,12 +54,12 @@ class Run(Model):
 
         return export_trial(self.folder, trial, out, budget, progress, started)
 
-    def _learned_digests(self) -> set[int]:
+    def _learned_digests(self) -> set[int] | None:
         from convsmith.data.dataset import INDEX, Dataset
         from convsmith.data.splits import TEST
 
         if not (self.folder / "data" / INDEX).exists():
-            return set()
+            return None
         dataset = Dataset.load(self.folder / "data")
         return set(dataset.digests[dataset.splits < TEST].tolist())
 
@@ -68,7 +71,7 @@ class Run(Model):
         ]
 
     def __repr__(self) -> str:
-        return "\n".join(f"{name:<12}{text}" for name, text in self._summary())
+        return printable("\n".join(f"{name:<12}{text}" for name, text in self._summary()))
 
     def _repr_html_(self) -> str:
         rows = (

@@ -12,6 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from convsmith.core.text import printable
 from convsmith.core.trial import Trial
 from convsmith.engine.progress import Listener, Status
 from convsmith.report.wording import duration, percent, short_count
@@ -36,7 +37,7 @@ class PlainLines(Listener):
         self._status, self._last_line = Status(""), 0.0
 
     def note(self, message: str) -> None:
-        print(message, file=sys.stderr, flush=True)
+        print(printable(message), file=sys.stderr, flush=True)
         self._last_line = time.monotonic()
 
     def status(self, status: Status) -> None:
@@ -54,7 +55,7 @@ class LiveView(Listener):
         self._recent: deque[Trial] = deque(maxlen=6)
 
     def note(self, message: str) -> None:
-        self._live.console.print(Text(message))
+        self._live.console.print(Text(printable(message)))
 
     def finished(self, trial: Trial) -> None:
         self._recent.append(trial)

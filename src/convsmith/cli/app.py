@@ -14,12 +14,16 @@ from typer import Argument, Option
 
 import convsmith
 from convsmith.cli import output
-from convsmith.cli.options import DATA, LABELS, SEARCH, TIME, TRAINING, Json, taking
+from convsmith.cli.options import DATA, LABELS, PATHS, SEARCH, TIME, TRAINING, Json, taking
+from convsmith.cli.predictions import check_replaceable, write_predictions
 from convsmith.core.errors import InputError, RunError
+from convsmith.core.text import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-Data = Annotated[str, Argument(help="Class folders, a CSV, TSV or xlsx manifest, an .npz, or a name such as digits.")]
+Data = Annotated[
+    str, Argument(help="A folder or archive of images, a table that lists them, an .npz, or a name such as digits.")
+]
 RunFolder = Annotated[Path, Argument(help="A run's folder.")]
 ModelFolder = Annotated[Path, Argument(help="A run's folder, or a model folder.")]
 Out = Annotated[Path, Option(metavar="RUN", help="A new or empty folder for the run.")]
@@ -117,16 +121,19 @@ def inspect(data: Data, as_json: Json = False, **options: Any) -> None:
 
 
 @_command("predict run new-photos --out predictions.csv", "predict run/model a.jpg b.jpg")
+@taking(PATHS)
 def predict(
     run: ModelFolder,
-    inputs: Annotated[list[str], Argument(help="Files, folders, manifests or .npz files.")],
+    inputs: Annotated[list[str], Argument(help="Files, folders, archives, manifests or .npz files.")],
     out: Annotated[Path | None, Option(metavar="P.csv", help="Write here, and not to stdout.")] = None,
+    **options: Any,
 ) -> None:
     """Label images. Prints a CSV with each class's probability."""
     if out and out.exists() and any(os.path.exists(name) and out.samefile(name) for name in inputs):
         raise InputError(f"--out {out} is also an input, and would be overwritten")
-    model = convsmith.load(run)
-    output.predictions(model.classes, model.predict_files(inputs), out)
+    if out:
+        check_replaceable(out)
+    write_predictions(convsmith.load(run), inputs, out, **options)
 
 
 @_command("evaluate run other-hospital", "evaluate run photos --merge pet=cat,dog --json")
@@ -149,10 +156,13 @@ def export(
 
 @_command("report run", "report run --private")
 def report(
-    run: RunFolder, private: Annotated[bool, Option("--private", help="No images, file names or group ids.")] = False
+    run: RunFolder,
+    private: Annotated[
+        bool | None, Option("--private/--no-private", help="No images, file names or group ids, from now on.")
+    ] = None,
 ) -> None:
     """Write report.html again, also for an unfinished run."""
-    print(convsmith.Run(run).report(private or None))
+    print(convsmith.Run(run).report(private))
 
 
 def main() -> None:
@@ -161,5 +171,5 @@ def main() -> None:
     try:
         app(prog_name="convsmith")
     except (InputError, RunError) as error:
-        print(f"convsmith: {error}", file=sys.stderr)
+        print(printable(f"convsmith: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

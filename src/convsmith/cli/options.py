@@ -16,9 +16,17 @@ def _option(panel: str, kind: Any, metavar: str | None, text: str, *names: str) 
 
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
+PATHS = {"path_column": _option("Data", str, "NAME", "The table's column of paths or ids, if it isn't recognised.")}
 LABELS = {
+    **PATHS,
+    "label_column": _option("Data", str, "NAME", "The table's column of labels."),
+    "group_column": _option("Data", str, "NAME", "The table's column of groups, such as patients."),
+    "label_pattern": _option("Data", str, "REGEX", "Its first capture in an image's path is the label."),
     "group_pattern": _option(
         "Data", str, "REGEX", "Its first capture in an image's path is the group, such as a patient."
+    ),
+    "guess_groups": _option(
+        "Data", str, "all|names|pixels|none", "What may show that images are related. all by default."
     ),
     "merge": _option("Data", list[str], "NEW=OLD,OLD", "Join classes. May be repeated."),
     "originals": _option("Data", str, "FOLDER", "Read a named data set from its original files, with no download."),

@@ -4,14 +4,12 @@ import shlex
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from convsmith.core.errors import InputError
+from convsmith.core.text import printable
 from convsmith.report.overview import leaderboard
-from convsmith.report.tables import write_csv
 from convsmith.report.wording import duration, percent, result_lines, score_lines, short_count
 
 _EXAMPLES = 5
@@ -25,10 +23,15 @@ def _columns() -> int:
 
 def _lines(lines: Iterable[tuple[str, str]]) -> None:
     for name, text in lines:
-        print(textwrap.fill(f"{name:<12}{text}", _columns(), subsequent_indent=" " * 14, break_long_words=False))
+        print(
+            textwrap.fill(
+                printable(f"{name:<12}{text}"), _columns(), subsequent_indent=" " * 14, break_long_words=False
+            )
+        )
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[object]], cut: bool = False) -> None:
+    rows = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(len(str(row[column])) for row in (header, *rows)) for column in range(len(header))]
     print()
     for row in (header, *rows):
@@ -78,7 +81,7 @@ def overview(shown: dict[str, Any]) -> None:
 def _skipped(skipped: list[dict[str, str]]) -> None:
     if skipped:
         print(f"\nFiles skipped: {len(skipped)}" + " (--json lists all)" * (len(skipped) > 30))
-        print(*(f"  {skip['id']}: {skip['reason']}" for skip in skipped[:30]), sep="\n")
+        print(*(printable(f"  {skip['id']}: {skip['reason']}") for skip in skipped[:30]), sep="\n")
 
 
 def audit(found: dict[str, Any]) -> None:
@@ -96,7 +99,7 @@ def audit(found: dict[str, Any]) -> None:
     total = ("all", *(sum(split.values()) for split in splits.values()), len(found["samples"]))
     _table(("class", *splits, "all"), [*rows[:_MOST_CLASSES], *hidden, total])
     for finding in found["findings"]:
-        print("\n" + finding["message"], *(f"  {example}" for example in finding["examples"][:_EXAMPLES]), sep="\n")
+        print(printable("\n  ".join(["\n" + finding["message"], *finding["examples"][:_EXAMPLES]])))
     if not found["findings"]:
         print("\nThe audit found nothing wrong.")
     _skipped(found["skipped"])
@@ -104,7 +107,11 @@ def audit(found: dict[str, Any]) -> None:
 
 def evaluation(scores: dict[str, Any]) -> None:
     _lines(score_lines("Test split" if scores["only_test_split"] else "All images", scores))
-    if scores["seen_in_training"]:
+    if scores["seen_in_training"] is None:
+        print(
+            "A model alone doesn't know its training images. If any of these are among them, the scores are too high."
+        )
+    elif scores["seen_in_training"]:
         print(f"{scores['seen_in_training']} of these images were trained on, so those scores are too high.")
         _lines(score_lines("The others", scores["unseen"]) if scores["unseen"] else [])
     rows = [
@@ -112,28 +119,3 @@ def evaluation(scores: dict[str, Any]) -> None:
     ]
     _table(("class", "images", "precision", "recall"), rows)
     _skipped(scores["skipped"])
-
-
-def predictions(classes: list[str], answers: Iterator[tuple[str, Any]], out: Path | None) -> None:
-    def rows() -> Iterator[list[Any]]:
-        for name, answer in answers:
-            if isinstance(answer, tuple):
-                print(f"skipped {name}: {answer[1]}", file=sys.stderr)
-            else:
-                odds = [round(value, 6) for value in answer.tolist()]
-                yield [name, classes[answer.argmax()], max(odds), *odds]
-
-    remaining = rows()
-    if (first := next(remaining, None)) is None:
-        raise InputError("no readable image among the inputs")
-    table = chain([["id", "label", "confidence", *(f"p_{name}" for name in classes)], first], remaining)
-    if out is None:
-        write_csv(sys.stdout, table)
-        return
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        file = out.open("w", encoding="utf-8", errors="backslashreplace", newline="")
-    except OSError as error:
-        raise InputError(f"--out {out}: {error.strerror}") from None
-    with file:
-        write_csv(file, table)

@@ -77,6 +77,14 @@ class Architecture:
 
         return self if factor == 1 else self.edited(scale)
 
+    def takes(self, shape: L.Shape) -> bool:
+        """False if its layers don't fit together. An edit can do that to a block whose width another layer fixes."""
+        try:
+            self.cost(shape)
+        except InputError:
+            return False
+        return True
+
     def check(self, shape: L.Shape, classes: int) -> None:
         """Refuse a network that can't classify images of this shape."""
         for member in self.members:

@@ -140,6 +140,11 @@ class DataOptions(Settings):
     test_fraction: Fraction | None = None
     val_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     group_pattern: Annotated[str, AfterValidator(_pattern)] | None = None
+    guess_groups: Literal["all", "names", "pixels", "none"] = "all"
+    label_pattern: Annotated[str, AfterValidator(_pattern)] | None = None
+    path_column: str | None = None
+    label_column: str | None = None
+    group_column: str | None = None
     merge: Annotated[dict[str, list[str]], BeforeValidator(_merges)] = {}
     crop: PositiveInt | None = None
     image_size: Annotated[int, Field(ge=4, le=4096)] | None = None

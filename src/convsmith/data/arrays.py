@@ -1,6 +1,8 @@
 """Images that come as arrays: in memory, or in an .npz."""
 
 import math
+import os
+import re
 import shutil
 import tempfile
 import zipfile
@@ -12,23 +14,20 @@ import numpy as np
 from numpy.lib import format as npy
 
 from convsmith.core.errors import InputError
-from convsmith.data.listing import Entry, Listing, check_count, clean
+from convsmith.data.files import check_unpacked_size
+from convsmith.data.listing import Entry, Listing, as_text, check_count, stem_of, words_of
+from convsmith.data.split_names import split_in, splits_of
 from convsmith.runtime import MAX_CHANNELS, MAX_PIXELS, Patch
+from convsmith.runtime.loading import file_bytes
 
-MAX_UNPACKED_BYTES = 500 * 10**9
 _IN_MEMORY_BYTES = 2**28
 
-# The keys of images, labels and groups, and the split that they hold: ours, Keras's and MedMNIST's.
-_KEYS = [
-    ("images", "labels", "groups", ""),
-    ("x", "y", "groups", ""),
-    *((f"x_{s}", f"y_{s}", f"groups_{s}", s) for s in ("train", "val", "test")),
-    *((f"{s}_images", f"{s}_labels", f"{s}_groups", s) for s in ("train", "val", "test")),
-]
+# The words in a key, as in our `images`, Keras's `x_train` and MedMNIST's `train_images`.
+_IMAGES, _LABELS, _GROUPS = _ROLES = ("images", "x"), ("labels", "y"), ("groups",)
 
 
 class Arrays(NamedTuple):
-    """Labelled images in memory. `images` is one array, or a list of arrays, PIL images or paths."""
+    """Labelled images in memory. `images` is one array, or a list of arrays, PIL images, paths or files."""
 
     images: Any
     labels: Any = None
@@ -43,7 +42,7 @@ def list_arrays(parts: list[Arrays], place: object, channels: int | None = None)
         names = [_names(values, len(images), place, what) for what, values in (("labels", labels), ("groups", groups))]
         rows = zip(image_sources(images, place, channels), *names, strict=True)
         listing.entries += [
-            Entry(str(i), source, label, group, split)
+            Entry(str(i), source, label, group, split, listed_group=group)
             for i, (source, label, group) in enumerate(rows, len(listing.entries))
         ]
     if not listing.entries:
@@ -53,15 +52,30 @@ def list_arrays(parts: list[Arrays], place: object, channels: int | None = None)
 
 def image_sources(images: Any, place: object, channels: int | None = None) -> list[Any]:
     """One source for each image, as the runtime takes them. `channels` settles a doubtful axis order."""
-    if hasattr(images, "__array__") and np.asarray(images).dtype.kind not in "OUS":
-        return list(_channels_last(np.asarray(images), place, channels))
-    return [_source(image, place, channels) for image in images]
+    if hasattr(images, "__array__"):
+        if (array := np.asarray(images)).dtype.kind not in "OUS":
+            return list(_channels_last(array, place, channels))
+        if array.shape[1:] not in ((), (1,)):
+            raise InputError(f"{place}: give one column of images, not a table with the shape {array.shape}")
+        images = array.ravel()
+    return [image_source(image, place, channels) for image in images]
 
 
-def _source(image: Any, place: object, channels: int | None) -> Any:
-    if isinstance(image, str | Path):
-        return Patch((str(image),))
-    return image if hasattr(image, "getexif") else _channels_last(np.asarray(image)[None], place, channels)[0]
+def image_source(image: Any, place: object, channels: int | None) -> Any:
+    if isinstance(image, dict) and {"bytes", "path"} & set(image):  # how Hugging Face and Parquet store an image
+        image = image.get("bytes") or image.get("path")
+    if isinstance(image, str | os.PathLike):
+        return Patch((os.fspath(image),))
+    if hasattr(image, "getexif") or isinstance(image, bytes | bytearray | memoryview):
+        return image if hasattr(image, "getexif") else bytes(image)
+    if image is None or (isinstance(image, float) and math.isnan(image)):
+        return b""
+    try:
+        return (
+            file_bytes(image) if hasattr(image, "read") else _channels_last(np.asarray(image)[None], place, channels)[0]
+        )
+    except ValueError as error:  # also of a closed file
+        raise InputError(str(error) if isinstance(error, InputError) else f"{place}: {error}") from None
 
 
 def _channels_last(images: np.ndarray, place: object, channels: int | None) -> np.ndarray:
@@ -84,49 +98,57 @@ def _channels_last(images: np.ndarray, place: object, channels: int | None) -> n
 def _names(values: Any, count: int, place: object, what: str) -> list[str]:
     if values is None:
         return [""] * count
-    array = np.asarray(values)
+    array = np.asanyarray(values)
     if array.ndim == 2 and array.shape[1] > 1 and array.dtype.kind in "buif":
-        if not (np.isin(array, (0, 1)).all() and (array.sum(1) == 1).all()):
+        if not (np.isin(array, (0, 1)).all() and (array.sum(1) <= 1).all()):
             raise InputError(f"{place}: {what} has several values an image. Each image must have one class")
-        array = array.argmax(1)
+        array = np.where(array.any(1), array.argmax(1), np.nan)
     if array.size != count or array.shape[:1] != (count,):
         raise InputError(f"{place}: {count} images, but {what} has the shape {array.shape}")
-    return [_name(value) for value in array.ravel().tolist()]
-
-
-def _name(value: object) -> str:
-    if isinstance(value, float):
-        return "" if math.isnan(value) else str(int(value) if value.is_integer() else value)
-    return "" if value is None else clean(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
+    # NumPy turns a NaN among strings into this word.
+    return [name * (name != "nan") for name in map(as_text, array.ravel().tolist())]
 
 
 def is_npz(path: Path) -> bool:
     if not zipfile.is_zipfile(path):
         return path.suffix.lower() == ".npz"  # so that a damaged one is called that
     with zipfile.ZipFile(path) as archive:
-        return any(name.endswith(".npy") for name in archive.namelist())
+        return all(name.endswith(".npy") for name in archive.namelist())
 
 
 def read_npz(path: Path, scratch: Path | None = None, labelled: bool = True) -> list[Arrays]:
     try:
         with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
-                raise InputError(f"{path}: it unpacks to over the limit of {MAX_UNPACKED_BYTES / 1e9:g} GB")
-            members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
-            parts = []
-            for *keys, split in _KEYS:
-                if keys[0] in members and labelled and keys[1] not in members:
-                    raise InputError(f"{path}: it has '{keys[0]}' but no '{keys[1]}'")
-                if keys[0] in members:
-                    arrays = [_read(archive, members[key], scratch) if key in members else None for key in keys]
-                    parts.append(Arrays(arrays[0], arrays[1], arrays[2], split))
+            check_unpacked_size(sum(member.file_size for member in archive.infolist()), path)
+            members, parts = archive.namelist(), []
+            for split, names in _by_split(members).items():
+                if labelled and _LABELS not in names:
+                    key = stem_of(names[_IMAGES])
+                    missing = re.sub("(?i)images|x", lambda word: _LABELS[len(word[0]) == 1], key, count=1)
+                    raise InputError(f"{path}: it has '{key}' but no '{missing}'")
+                images, labels, groups = (_read(archive, names[r], scratch) if r in names else None for r in _ROLES)
+                parts.append(Arrays(images, labels, groups, split))
     except InputError:
         raise
     except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
         raise InputError(f"{path}: not a readable .npz: {error}") from None
     if not parts:
-        raise InputError(f"{path}: it needs the arrays 'images' and 'labels', and has: {', '.join(members)[:300]}")
+        raise InputError(
+            f"{path}: it needs the arrays 'images' and 'labels', and has: {', '.join(map(stem_of, members))[:300]}"
+        )
     return parts
+
+
+def _by_split(members: list[str]) -> dict[str, dict[tuple[str, ...], str]]:
+    """The members that hold each split's images, labels and groups."""
+    splits = splits_of(stem_of(name) for name in members)
+    found: dict[str, dict[tuple[str, ...], str]] = {split: {} for split in ("", "train", "val", "test")}
+    for name in sorted(members, key=len):
+        words = [word for word in words_of(stem_of(name)) if not split_in(word)]
+        for role in _ROLES:
+            if len(words) == 1 and words[0] in role:
+                found[splits[stem_of(name)]].setdefault(role, name)
+    return {split: names for split, names in found.items() if _IMAGES in names}
 
 
 def _read(archive: zipfile.ZipFile, name: str, scratch: Path | None) -> np.ndarray:
@@ -144,8 +166,7 @@ def _read(archive: zipfile.ZipFile, name: str, scratch: Path | None) -> np.ndarr
             raise InputError(f"{place}: its shape {shape} is over the limit of {MAX_PIXELS:,} pixels an image")
         if size <= _IN_MEMORY_BYTES:
             return np.frombuffer(stream.read(size), dtype).reshape(shape, order="F" if fortran else "C")
-        if size > shutil.disk_usage(scratch or tempfile.gettempdir()).free:
-            raise InputError(f"{place} unpacks to {size / 1e9:.1f} GB, more than the disk has free")
+        check_unpacked_size(size, place, scratch or Path(tempfile.gettempdir()))
         with tempfile.TemporaryFile(dir=scratch) as file:
             shutil.copyfileobj(stream, file, 2**22)
             file.flush()

@@ -2,9 +2,10 @@
 
 import os
 import zlib
+from itertools import product
 
 from convsmith import runtime
-from convsmith.data.decoding import digest
+from convsmith.data.decoding import digest, picture_for
 from convsmith.data.listing import Entry
 
 
@@ -32,12 +33,15 @@ def first_change(entries: list[Entry], stamps: dict[str, list[int]], layout: run
 
     def change(entry: Entry) -> str | None:
         description, file, pixels = stamps.get(entry.id, (None, None, 0))
-        if description not in (None, _checksum(entry.label, entry.group, entry.split)):
+        # Format 1 knew fewer places in which groups and splits are stated.
+        unstated = [""] * (layout.format_version < 2)
+        forms = product([entry.group, *unstated], [entry.split, *unstated])
+        if description is not None and all(description != _checksum(entry.label, *form) for form in forms):
             return f"{entry.id} has another label, group or split"
         if file and file == _file_stamp(entry):
             return None
         try:
-            now = digest(runtime.load(entry.source, (layout.height, layout.width), layout.crop).pixels)
+            now = digest(picture_for(entry, layout).pixels)
         except runtime.Unreadable:
             now = 0
         return None if now == pixels else f"{entry.id} {'is new' if description is None else 'has other pixels'}"

@@ -1,9 +1,8 @@
 """A decoded and split data set, and the part of it that a search may see."""
 
 import json
-import os
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -28,7 +27,7 @@ class Dataset:
     layout: Layout
     classes: list[str]
     ids: list[str]
-    groups: list[str]
+    groups: list[str]  # the name of each image's cluster, where it is a patient, a part or the like
     labels: np.ndarray
     splits: np.ndarray
     clusters: np.ndarray  # images that share a number are linked, as copies or by their group
@@ -43,13 +42,21 @@ class Dataset:
     def pixels(self) -> np.ndarray:
         return np.asarray(np.load(self.folder / PIXELS, mmap_mode="r"))
 
+    @cached_property
+    def _units(self) -> list[str | None]:
+        """A name for each image's cluster, or None if it stands alone. Copies go by the id of the first."""
+        _, firsts, members, sizes = np.unique(self.clusters, return_index=True, return_inverse=True, return_counts=True)
+        taken = set(self.groups)
+        names = [self.groups[row] or self.ids[row] + "'" * (self.ids[row] in taken) for row in firsts.tolist()]
+        return [names[member] if sizes[member] > 1 else None for member in members.tolist()]
+
     def rows(self, split: int) -> np.ndarray:
         return np.flatnonzero(self.splits == split)
 
     def pool(self, seed: int) -> Pool:
         rng = np.random.default_rng(seed)
         train, val = (rows[evenly_shuffled(self.labels[rows], rng)] for rows in map(self.rows, (TRAIN, VAL)))
-        train_folds = 1 + deal(self.labels[train], self.clusters[train], [1 / (FOLDS - 1)] * (FOLDS - 1), rng)
+        train_folds = 1 + deal(self.labels[train], self.clusters[train], [1 / (FOLDS - 1)] * (FOLDS - 2), seed)
         # Evenly from all training images, and all of them when they are few.
         sample = self.pixels[np.sort(train[: max(16, _SCALING_VALUES // self.pixels[0].size)])]
         values = sample.reshape(-1, self.layout.channels)
@@ -71,7 +78,7 @@ class Dataset:
         return {
             "classes": by_class(np.flatnonzero(self.splits != DROPPED)),
             "splits": {name: by_class(self.rows(split)) for split, name in enumerate(SPLITS)},
-            "groups": len(set(self.groups) - {""}),
+            "groups": len(set(self._units) - {None}),
             "input": vars(self.layout),
             "sizes": self.sizes,
             "modes": self.modes,
@@ -80,18 +87,18 @@ class Dataset:
         }
 
     def samples(self) -> list[dict[str, Any]]:
-        columns = zip(self.ids, self.labels.tolist(), self.groups, self.splits.tolist(), strict=True)
+        """In the order in which the data lists them, which `stamps` has."""
+        place = {name: place for place, name in enumerate(self.stamps)}
+        rows = zip(self.ids, self.labels.tolist(), self._units, self.splits.tolist(), strict=True)
+        columns = sorted(rows, key=lambda row: place[row[0]])
         return [
-            {"id": name, "label": self.classes[label], "group": group or None, "split": SPLITS[split]}
+            {"id": name, "label": self.classes[label], "group": group, "split": SPLITS[split]}
             for name, label, group, split in columns
             if split <= TEST
         ]
 
     def save(self) -> None:
-        """The index vouches for the pixels, so they reach the disk first."""
-        with open(self.folder / PIXELS, "r+b") as file:
-            os.fsync(file.fileno())
-        record = {name: value for name, value in vars(self).items() if name not in ("folder", "pixels")}
+        record = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "folder"}
         record |= {name: record[name].tolist() for name in _ARRAYS}
         write_atomically(self.folder / INDEX, json.dumps(record, default=vars))
 

@@ -1,36 +1,36 @@
 """What DATA says it holds, before any image is decoded."""
 
+import math
 import re
 import unicodedata
 from dataclasses import dataclass, field
-from typing import NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from convsmith.core.errors import InputError
 from convsmith.runtime import Patch
 
 MAX_IMAGES = 5_000_000
 MAX_CLASSES = 10_000
-SPLIT_NAMES = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validate": "val",
-    "validation": "val",
-    "dev": "val",
-    "test": "test",
-    "testing": "test",
-}
+_NUMBER = re.compile(r"([0-9]{1,18})")
+_SUFFIX = re.compile(r"\.[^\W\d_]\w{0,4}(\.gz)?$")
 
 
 class Entry(NamedTuple):
     id: str
-    source: Patch | np.ndarray
+    source: Any  # whatever `runtime.load` takes
     label: str = ""
     group: str = ""
     split: str = ""  # empty where the data doesn't say
+    by_pattern: bool = False  # --group-pattern gave the group
+    listed_group: str = ""  # the table's or the arrays' own group
+    ids: tuple[tuple[str, str], ...] = ()  # a table's columns that may hold ids, and their values
+    merged_from: str = ""  # its class before --merge
+
+    @property
+    def path(self) -> str:
+        """What patterns and guesses read: the id, or the file's path where the id is only a row's number."""
+        is_row = isinstance(self.source, Patch) and self.id.rpartition(":")[2].isdigit()
+        return self.source.paths[0].replace("\\", "/") if is_row else self.id.removeprefix("test:")
 
 
 class Skipped(NamedTuple):
@@ -63,6 +63,31 @@ def clean(text: str) -> str:
     return unicodedata.normalize("NFC", text.encode(errors="backslashreplace").decode()).strip().strip("\0\u200b\ufeff")
 
 
+def as_text(value: Any) -> str:
+    """A label or an id from Python or JSON. Empty if it is missing, as None, NaN and pandas's NA are."""
+    if isinstance(value, str):
+        return clean(value)
+    if getattr(value, "ndim", None) is not None and math.prod(value.shape) == 1:  # NumPy's and torch's scalars
+        value = value.reshape(()).tolist()
+    if isinstance(value, list) and len(value) < 2:
+        return as_text(value[0]) if value else ""
+    if isinstance(value, float):
+        return "" if math.isnan(value) else str(int(value) if value.is_integer() else value)
+    if value is None or type(value).__name__ in ("NAType", "NaTType"):
+        return ""
+    return clean(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
+
+
 def natural_order(name: str) -> tuple[list[str | int], str]:
     """A sort key that puts 2 before 10."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]{1,18})", name))], name
+    return [int(part) if i % 2 else part for i, part in enumerate(_NUMBER.split(name))], name
+
+
+def stem_of(name: str) -> str:
+    """Without its extension. The last number of `cat.12`, or of a DICOM UID, is none."""
+    return _SUFFIX.sub("", name)
+
+
+def words_of(name: str) -> list[str]:
+    """`patientID` and `Patient_id 2` both have the words patient and id."""
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())

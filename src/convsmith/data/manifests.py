@@ -2,92 +2,108 @@
 
 import math
 import os
-import re
 from collections import Counter
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Sequence
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
+from convsmith.core.config import DataOptions
 from convsmith.core.errors import InputError
-from convsmith.data.listing import SPLIT_NAMES, Entry, Finding, Listing, Skipped, check_count, clean
+from convsmith.data.columns import Columns, Header
+from convsmith.data.listing import Entry, Finding, Listing, Skipped, check_count, clean
+from convsmith.data.locating import locate
+from convsmith.data.split_names import with_splits_from_paths
 from convsmith.data.tables import Rows, readings
 from convsmith.runtime import Patch
 
 _TITLE_ROWS = 100
-# Not `mask_path` or `pathology`: only a name that begins as `path2` or `path_adc` do is another channel.
-_PATH_COLUMN = re.compile(r"path(\d+|[ _-]\S+)?")
 
 
-@dataclass(frozen=True)
-class _Header:
-    names: list[str]
-
-    @classmethod
-    def of(cls, cells: list[str]) -> "_Header":
-        return cls([cell.replace("\ufeff", "").strip().lower() for cell in cells])
-
-    @property
-    def path_columns(self) -> list[int]:
-        return [i for i, name in enumerate(self.names) if _PATH_COLUMN.fullmatch(name)]
-
-
-def list_manifest(path: Path, crop: int | None = None, labelled: bool = True) -> Listing:
-    needed = ["label"] * labelled + ["x", "y"] * bool(crop)
-    nearest: _Header | None = None
+def read_table(path: Path, options: DataOptions) -> tuple[Header, Rows]:
+    """The likeliest header in any reading of the file, and the rows below it."""
+    best: tuple[Header, Rows] = Header([], options), iter(())
     for rows in readings(path):
-        for _, cells in islice(rows, _TITLE_ROWS):
-            header = _Header.of(cells)
-            # `path_a;path_b;label` read with commas is one cell that looks like a path column.
-            if not header.path_columns or any(re.search("[,;\t|]", header.names[i]) for i in header.path_columns):
-                continue
-            if set(needed) <= set(header.names):
-                return _read_rows(path, header, rows, crop, labelled)
-            nearest = nearest or header
-    if nearest:
-        missing = next(name for name in needed if name not in nearest.names)
-        raise InputError(f"{path}: no '{missing}' column. Its columns are: {', '.join(nearest.names)[:300]}")
-    raise InputError(f"{path}: no header row with a 'path' column. A manifest needs the columns path and label")
+        top = [(line, cells) for line, cells in islice(rows, _TITLE_ROWS + 1) if any(map(str.strip, cells))]
+        for place, (_, cells) in enumerate(top):
+            below = top[place + 1 :]
+            header = Header(
+                [cell.replace("\ufeff", "").strip() for cell in cells], options, below[0][1] if below else ()
+            )
+            if header.likelihood > best[0].likelihood:
+                best = header, chain(below, rows)
+            if header.paths and header.labels:
+                return header, chain(below, rows)
+    return best
 
 
-def _read_rows(path: Path, header: _Header, rows: Rows, crop: int | None, labelled: bool) -> Listing:
-    for name in ("label", "group", "split", "x", "y"):
-        if header.names.count(name) > 1:
-            raise InputError(f"{path}: two columns are called '{name}'")
-    listing, folder, path_columns = Listing(), str(path.parent), header.path_columns
-    width = max(i + 1 for i, name in enumerate(header.names) if name)
+def list_manifest(path: Path, options: DataOptions, labelled: bool = True) -> Listing:
+    return list_rows(*read_table(path, options), path, labelled)
+
+
+def list_rows(
+    header: Header, rows: Rows, place: Path | str, labelled: bool = True, sources: Sequence[Any] | None = None
+) -> Listing:
+    """`place` is the table's file, or a name for one in memory. That may have `sources`, one for each line from 0."""
+    lines, cells = _filled(header, rows, place) if header.paths else ([], [])
+    columns, crop = Columns(header, cells, place), header.options.crop
+    point = [columns.named(axis) for axis in "xy"]
+    if crop and None in point:
+        raise InputError(f"{place}: no '{'xy'[point.index(None)]}' column, which --crop needs")
+    labels = list(map(clean, columns.labels(lines))) if labelled else [""] * len(lines)
+    folder, table = (str(place.parent), str(place)) if isinstance(place, Path) else ("", "")
+    files = [[row[i].replace("\\", "/").removeprefix("./") for row in cells] for i in columns.paths]
+    files = files if sources else [locate(names, folder, table) for names in files]
+
+    listing = Listing()
+    for line, row, label, *names in zip(lines, cells, labels, *files, strict=True):
+        if not all(names) or (labelled and not label):
+            reason = f"row {line} has no {'label' if all(names) else 'path'}"
+            listing.skipped.append(Skipped(names[0] or f"row {line}", reason))
+            continue
+        x, y = (_number(row[i], f"{place}, row {line}") if crop and i is not None else 0 for i in point)
+        paths = tuple(os.path.join(folder, name) for name in names)
+        source = sources[line] if sources else Patch(paths, (x, y) if crop else None)
+        group = "" if columns.group is None else clean(row[columns.group])
+        ids = tuple((header.names[i], clean(row[i])) for i in columns.ids)
+        split = columns.split_of(row, line)
+        listing.entries.append(Entry(names[0], source, label, group, split, listed_group=group, ids=ids))
+    if not listing.entries:
+        raise InputError(f"{place}: no row has a path{' and a label' * labelled}")
+    listing.findings += _about_columns(header, columns, unused_points=not crop and None not in point)
+    listing.entries = with_splits_from_paths(_with_distinct_ids(listing.entries))
+    return listing
+
+
+def _filled(header: Header, rows: Rows, place: object) -> tuple[list[int], list[list[str]]]:
+    """The lines that hold data, and their cells."""
+    lines, filled = [], []
+    width = len(header.names)
     for line, cells in rows:
         cells = [cell.strip() for cell in cells] + [""] * (width - len(cells))
-        if not any(cells) or _Header.of(cells[:width]).names == header.names[:width]:
+        first = header.paths[0]
+        if not any(cells) or cells[first].lstrip("\ufeff").lower() == header.keys[first]:
             continue
-        place = f"{path}, row {line}"
-        if any(cells[len(header.names) :]):
-            raise InputError(f"{place}: more cells than the header has. Is there a separator inside a value?")
-        if any("\n" in cells[i] or "\r" in cells[i] for i in path_columns):
-            raise InputError(f"{place}: a path runs over several lines. Is a quotation mark left open?")
-        row = dict(zip(header.names, cells, strict=False))
-        names = [cells[i].replace("\\", "/").removeprefix("./") for i in path_columns]
-        if not all(names) or (labelled and not row["label"]):
-            listing.skipped.append(
-                Skipped(names[0] or f"row {line}", f"row {line} has no {'label' if all(names) else 'path'}")
+        if any(cells[width:]):
+            raise InputError(
+                f"{place}, row {line}: more cells than the header has. Is there a separator inside a value?"
             )
-            continue
-        split = row.get("split", "").lower() if labelled else ""
-        if split and split not in SPLIT_NAMES:
-            raise InputError(f"{place}: the split is '{row['split']}', not train, val or test")
-        centre = (_number(row["x"], place), _number(row["y"], place)) if crop else None
-        source = Patch(tuple(os.path.join(folder, name) for name in names), centre)
-        label, group = clean(row.get("label", "")), clean(row.get("group", ""))
-        listing.entries.append(Entry(names[0], source, label, group, SPLIT_NAMES.get(split, "")))
-        check_count(len(listing.entries), path)
-    if not listing.entries:
-        raise InputError(f"{path}: no row has a path{' and a label' * labelled}")
-    if len(path_columns) > 1:
-        stacked = ", ".join(header.names[i] for i in path_columns)
-        listing.findings.append(Finding("channels", f"These columns stack as channels: {stacked}."))
-    if not crop and {"x", "y"} <= set(header.names):
-        listing.findings.append(Finding("points", "The x and y columns are unused. --crop N cuts a patch there."))
-    listing.entries = _with_distinct_ids(listing.entries)
-    return listing
+        if any("\n" in cells[i] or "\r" in cells[i] for i in header.paths):
+            raise InputError(f"{place}, row {line}: a path runs over several lines. Is a quotation mark left open?")
+        lines.append(line)
+        filled.append(cells)
+        check_count(len(lines), place)
+    return lines, filled
+
+
+def _about_columns(header: Header, columns: Columns, unused_points: bool) -> list[Finding]:
+    findings = []
+    if len(columns.paths) > 1:
+        stacked = ", ".join(header.keys[i] for i in columns.paths)
+        findings.append(Finding("channels", f"These columns stack as channels: {stacked}."))
+    if unused_points:
+        findings.append(Finding("points", "The x and y columns are unused. --crop N cuts a patch there."))
+    return findings
 
 
 def _number(text: str, place: str) -> float:

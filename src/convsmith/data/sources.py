@@ -2,65 +2,92 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from convsmith.core.config import DataOptions
 from convsmith.core.errors import InputError, suggestion
+from convsmith.data import objects
 from convsmith.data.arrays import Arrays, is_npz, list_arrays, read_npz
-from convsmith.data.folders import files_below, list_folder
-from convsmith.data.listing import Entry, Finding, Listing, Skipped, clean
+from convsmith.data.downloads import list_download
+from convsmith.data.files import ARCHIVE_SUFFIXES, TABLE_SUFFIXES, files_below, unpacked
+from convsmith.data.folders import captured, labelled_by_pattern
+from convsmith.data.listing import Entry, Listing, Skipped, clean
 from convsmith.data.manifests import list_manifest
 from convsmith.data.named import NAMES, read_named
+from convsmith.data.split_names import splits_of
 from convsmith.runtime import Patch
 
-Data = str | os.PathLike[str] | Arrays | list[Arrays]
-
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
-_MASK = re.compile(r"(.+?)[ _.-](?:masks?|seg|segmentation|gt)(?:[ _.-]?\d+)?", re.IGNORECASE)
+Data = Any  # a path, a name, Arrays or a list of them, a table, a dataset, or a mapping from splits to those
 
 
-def list_data(
-    data: Data,
-    crop: int | None = None,
-    originals: str | None = None,
-    scratch: Path | None = None,
-    channels: int | None = None,
-) -> Listing:
-    if isinstance(data, Arrays | list):
-        listing = list_arrays(data if isinstance(data, list) else [data], "the arrays", channels)
-    elif (path := Path(data)).is_dir():
-        listing = _without_masks(list_folder(path))
-    elif path.is_file():
-        _check_readable(path)
-        listing = list_arrays(read_npz(path, scratch), path, channels) if is_npz(path) else list_manifest(path, crop)
-    elif str(data) in NAMES:
-        listing = list_arrays(read_named(str(data), originals), data, channels)
-    else:
-        raise InputError(f"{data}: no such file, folder or named data set. {suggestion(data, NAMES)}")
-    if crop and not all(isinstance(e.source, Patch) and e.source.centre for e in listing.entries):
+def list_data(data: Data, options: DataOptions, scratch: Path, channels: int | None = None) -> Listing:
+    """Archives are unpacked into `scratch`, which must last until the images are decoded."""
+    listing = _listed(data, options, scratch, channels)
+    if options.crop and not all(isinstance(e.source, Patch) and e.source.centre for e in listing.entries):
         raise InputError("--crop needs a manifest with x and y columns")
     listing.skipped += [Skipped(entry.id, "it has no label") for entry in listing.entries if not entry.label]
     listing.entries = [entry for entry in listing.entries if entry.label]
+    if options.group_pattern:
+        pattern = re.compile(options.group_pattern)
+        listing.entries = [e._replace(group=captured(e.path, pattern), by_pattern=True) for e in listing.entries]
     return listing
 
 
-def _check_readable(path: Path) -> None:
+def _listed(data: Data, options: DataOptions, scratch: Path, channels: int | None) -> Listing:
+    if isinstance(data, str | os.PathLike):
+        return _at(Path(data), str(data), options, scratch, channels)
+    if isinstance(data, Mapping):
+        return _joined({name: _listed(part, options, scratch, channels) for name, part in data.items()})
+    if objects.is_table(data):
+        return objects.list_table(data, options, channels)
+    if objects.is_dataset(data):
+        return objects.list_dataset(data, channels)
+    parts = (
+        data if isinstance(data, list) else [Arrays(*data) if isinstance(data, tuple) and 1 < len(data) < 5 else data]
+    )
+    if not all(isinstance(part, Arrays) for part in parts):
+        raise InputError(
+            "data must be a path, a name, a data frame, a dataset, or a tuple of images, labels and optionally groups"
+        )
+    return list_arrays(parts, "the arrays", channels)
+
+
+def _at(path: Path, name: str, options: DataOptions, scratch: Path, channels: int | None) -> Listing:
+    if path.is_dir():
+        return list_download(path, options)
+    if not path.is_file():
+        if name not in NAMES:
+            raise InputError(f"{name}: no such file, folder or named data set. {suggestion(name, NAMES)}")
+        return list_arrays(read_named(name, options.originals), name, channels)
     if not os.access(path, os.R_OK):
         raise InputError(f"{path}: permission denied")
+    if is_npz(path):
+        return list_arrays(read_npz(path, scratch), path, channels)
+    if name.lower().endswith(ARCHIVE_SUFFIXES):
+        folder = unpacked(path, scratch)
+        try:
+            return list_download(folder, options)
+        except InputError as error:
+            raise InputError(
+                str(error).replace(str(folder), name).replace("as DATA", "as DATA once unpacked")
+            ) from None
+    if options.label_pattern:
+        return labelled_by_pattern(list_manifest(path, options, labelled=False), options.label_pattern, path)
+    return list_manifest(path, options)
 
 
-def _without_masks(listing: Listing) -> Listing:
-    """A mask beside its image would be trained on as a picture of its class."""
-    stems = [re.sub(r"\.\w+(\.gz)?$", "", entry.id) for entry in listing.entries]
-    known = set(stems)
-    is_mask = [bool((match := _MASK.fullmatch(stem)) and match[1] in known) for stem in stems]
-    masks = [entry.id for entry, mask in zip(listing.entries, is_mask, strict=True) if mask]
-    if masks:
-        listing.entries = [entry for entry, mask in zip(listing.entries, is_mask, strict=True) if not mask]
-        listing.skipped += [Skipped(name, "a mask beside its image") for name in masks]
-        message = f"Mask files beside their images, which are left out: {len(masks)}. A manifest can include them."
-        listing.findings.append(Finding("masks", message, tuple(masks)))
-    return listing
+def _joined(parts: Mapping[str, Listing]) -> Listing:
+    """A mapping's keys name its splits."""
+    splits, whole = splits_of(map(str, parts)), Listing()
+    if unknown := [name for name, split in splits.items() if not split]:
+        raise InputError(f"'{unknown[0]}' is not train, val or test. Pass only those splits")
+    for name, part in parts.items():
+        whole.entries += [entry._replace(id=f"{name}:{entry.id}", split=splits[name]) for entry in part.entries]
+        whole.skipped += [skip._replace(id=f"{name}:{skip.id}") for skip in part.skipped]
+        whole.findings += [finding for finding in part.findings if finding not in whole.findings]
+    return whole
 
 
 def test_part(listing: Listing) -> Listing:
@@ -72,24 +99,19 @@ def test_part(listing: Listing) -> Listing:
 
 
 def with_test(listing: Listing, test: Listing) -> Listing:
-    """Add the images of --test. Their ids get a prefix if the two share any."""
+    """Make the images of --test the whole test split. Their ids get a prefix if the two share any."""
     prefix = "test:" * (not {entry.id for entry in listing.entries}.isdisjoint(entry.id for entry in test.entries))
+    kept, given = [], {entry.source for entry in test.entries if isinstance(entry.source, Patch)}
+    for entry in listing.entries:
+        if entry.split != "test":
+            kept.append(entry)
+        elif not (isinstance(entry.source, Patch) and entry.source in given):
+            listing.skipped.append(Skipped(entry.id, "in the data's own test split, which --test replaces"))
     return Listing(
-        listing.entries + [entry._replace(id=prefix + entry.id) for entry in test.entries],
+        kept + [entry._replace(id=prefix + entry.id) for entry in test.entries],
         listing.skipped + [skip._replace(id=prefix + skip.id) for skip in test.skipped],
         list(dict.fromkeys(listing.findings + test.findings)),
     )
-
-
-def group_in(name: str, pattern: re.Pattern[str]) -> str:
-    match = pattern.search(name)
-    return clean(match[min(pattern.groups, 1)] or "") if match else ""
-
-
-def apply_group_pattern(listing: Listing, pattern: str | None) -> None:
-    if pattern:
-        compiled = re.compile(pattern)
-        listing.entries = [entry._replace(group=group_in(entry.id, compiled)) for entry in listing.entries]
 
 
 def renaming(merge: dict[str, list[str]], known: set[str] | None = None) -> dict[str, str]:
@@ -105,23 +127,28 @@ def renaming(merge: dict[str, list[str]], known: set[str] | None = None) -> dict
 
 
 def rename_classes(listing: Listing, renamed: dict[str, str]) -> None:
-    if renamed:
-        listing.entries = [entry._replace(label=renamed.get(entry.label, entry.label)) for entry in listing.entries]
+    listing.entries = [
+        e._replace(label=renamed[e.label], merged_from=e.merged_from or e.label) if e.label in renamed else e
+        for e in listing.entries
+    ]
 
 
-def list_unlabelled(inputs: list[Any], crop: int | None, channels: int) -> Listing:
-    """What to predict on: files, folders, manifests and .npz files."""
+def list_unlabelled(inputs: list[Any], options: DataOptions, scratch: Path, channels: int) -> Listing:
+    """What to predict on: files, folders, archives, manifests and .npz files."""
     found = Listing()
     for name in map(os.fspath, inputs):
         path = Path(name)
         if path.is_dir():
-            found.entries += [Entry(file, Patch((file,))) for _, file in files_below(name)]
+            found.entries += [Entry(file.path, Patch((file.path,))) for file in files_below(name)]
         elif not path.is_file():
             raise InputError(f"{name}: no such file or folder")
         elif path.suffix.lower() == ".npz":
-            found.entries += list_arrays(read_npz(path, labelled=False), path, channels).entries
-        elif path.suffix.lower() in _TABLE_SUFFIXES:
-            listed = list_manifest(path, crop, labelled=False)
+            found.entries += list_arrays(read_npz(path, scratch, labelled=False), path, channels).entries
+        elif name.lower().endswith(ARCHIVE_SUFFIXES):
+            files = files_below(unpacked(path, scratch))
+            found.entries += [Entry(f"{name}/{file.name}", Patch((file.path,))) for file in files]
+        elif path.suffix.lower() in (*TABLE_SUFFIXES, ".txt"):
+            listed = list_manifest(path, options, labelled=False)
             found.entries += listed.entries
             found.skipped += listed.skipped
         else:

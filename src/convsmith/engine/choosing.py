@@ -6,15 +6,23 @@ import numpy as np
 
 from convsmith import metrics
 from convsmith.core.trial import Trial
+from convsmith.engine.calibration import Calibration, calibrate
 from convsmith.engine.ledger import Ledger
 from convsmith.engine.setting import Setting
+
+_MOST_PARAMS = 450_000_000  # one ONNX file holds 2 GB
 
 
 @dataclass(frozen=True)
 class Choice:
     trials: list[Trial]
     scales: list[float]  # on each member's logits
-    probabilities: np.ndarray  # of the first validation images
+    logits: np.ndarray  # their sum, on the first validation images
+
+    @property
+    def probabilities(self) -> np.ndarray:
+        """With the classes weighted as the metric weights them."""
+        return metrics.softmax(self.logits)
 
 
 def combined(trials: list[Trial], ledger: Ledger, setting: Setting) -> Choice:
@@ -32,7 +40,14 @@ def combined(trials: list[Trial], ledger: Ledger, setting: Setting) -> Choice:
     scales *= says / says.sum()
     total = np.tensordot(scales, logits, 1)
     overall = metrics.sharpness(total, labels, setting.metric)
-    return Choice(trials, (overall * scales).tolist(), metrics.softmax(overall * total))
+    return Choice(trials, (overall * scales).tolist(), overall * total)
+
+
+def calibration_of(choice: Choice, setting: Setting) -> Calibration:
+    pool = setting.pool
+    balance = float(np.average([trial.recipe["balance"] for trial in choice.trials]))
+    counts = np.bincount(pool.labels, minlength=pool.problem.classes)
+    return calibrate(choice.logits, pool.labels[: len(choice.logits)], counts, balance, setting.metric)
 
 
 def _losses(choice: Choice, setting: Setting, count: int | None = None) -> np.ndarray:
@@ -42,7 +57,7 @@ def _losses(choice: Choice, setting: Setting, count: int | None = None) -> np.nd
 
 def _loss_gap(first: Choice, second: Choice, setting: Setting) -> tuple[float, float]:
     """How much higher the first's Brier loss is, and the standard error of that."""
-    count = min(len(first.probabilities), len(second.probabilities))
+    count = min(len(first.logits), len(second.logits))
     gaps = _losses(first, setting, count) - _losses(second, setting, count)
     return float(gaps.sum()), float(gaps.std() * np.sqrt(count))
 
@@ -54,7 +69,8 @@ def choose(ledger: Ledger, setting: Setting) -> Choice:
         return combined(leaders[:1], ledger, setting)
     choice = combined(finished[:1], ledger, setting)
     for trial in finished[1 : 1 if setting.limited else None]:
-        if len(choice.trials) < setting.config.plan.ensemble:
+        params = sum(member.params for member in (*choice.trials, trial))
+        if len(choice.trials) < setting.config.plan.ensemble and params < _MOST_PARAMS:
             wider = combined([*choice.trials, trial], ledger, setting)
             gap, error = _loss_gap(wider, choice, setting)
             flawless = _losses(choice, setting).sum() < 1e-3

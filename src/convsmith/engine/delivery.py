@@ -11,41 +11,60 @@ from convsmith import metrics, runtime
 from convsmith.core.architecture import Architecture
 from convsmith.data.dataset import Dataset
 from convsmith.data.splits import TEST
+from convsmith.engine.calibration import Calibration
 from convsmith.engine.choosing import Choice
 from convsmith.store import PREDICTIONS, Store, write_atomically
 
-
-def model_facts(dataset: Dataset, merge: dict[str, list[str]]) -> dict[str, Any]:
-    return {"classes": dataset.classes, "preprocessing": vars(dataset.layout), "merged_classes": merge}
+_CAVEATS = ("shortcut", "relatives", "one_patient")  # the findings that bear on what a score means
 
 
-def _scores(dataset: Dataset, rows: np.ndarray, probabilities: np.ndarray) -> dict[str, Any]:
-    groups = [dataset.groups[row] for row in rows] if any(dataset.groups) else None
-    return metrics.evaluate(probabilities, dataset.labels[rows], dataset.classes, dataset.clusters[rows], groups)
+def model_facts(
+    dataset: Dataset, merge: dict[str, list[str]], metric: str, calibration: Calibration | None
+) -> dict[str, Any]:
+    facts = {
+        "classes": dataset.classes,
+        "preprocessing": vars(dataset.layout),
+        "merged_classes": merge,
+        "metric": metric,
+    }
+    if calibration:
+        facts |= {"class_offsets": calibration.offsets.tolist(), "class_weights": calibration.class_weights.tolist()}
+    return facts
 
 
 def judge(
-    store: Store, dataset: Dataset, val_rows: np.ndarray, choice: Choice, folder: Path, latency_ms: float
+    store: Store,
+    dataset: Dataset,
+    val_rows: np.ndarray,
+    choice: Choice,
+    calibration: Calibration,
+    folder: Path,
+    latency_ms: float,
 ) -> dict[str, Any]:
     """The facts about the model in `folder`. Its predictions are left in that folder's PREDICTIONS."""
-    rows, probabilities = val_rows[: len(choice.probabilities)], choice.probabilities
+
+    def scores(rows: np.ndarray, probabilities: np.ndarray) -> dict[str, Any]:
+        labels, clusters, groups = dataset.labels[rows], dataset.clusters[rows], [dataset.groups[row] for row in rows]
+        votes = probabilities * calibration.class_weights
+        return metrics.evaluate(probabilities, labels, dataset.classes, clusters, groups, votes, store.get("metric"))
+
+    rows, probabilities = val_rows[: len(choice.logits)], calibration.probabilities(choice.logits)
     best = {
         "architecture": str(Architecture.ensemble([Architecture.parse(trial.architecture) for trial in choice.trials])),
         "params": sum(trial.params for trial in choice.trials),
         "latency_ms": round(latency_ms, 4),
         "trials": [trial.id for trial in choice.trials],
-        "validation": _scores(dataset, rows, probabilities),
+        "validation": scores(rows, probabilities),
         "test": None,
+        "caveats": [finding.message for finding in dataset.findings if finding.kind in _CAVEATS],
     }
     if len(test := dataset.rows(TEST)):
         store.set(test_looks=store.get("test_looks", 0) + 1)  # first, so that a crash can't hide a look
-        model, rows = runtime.Model(folder), test
-        parts = np.array_split(rows, -(-len(rows) // model.batch))
-        probabilities = np.concatenate([model.run(dataset.pixels[part]) for part in parts])
-        best["test"] = _scores(dataset, rows, probabilities) | {"looks": store.get("test_looks")}
-    np.savez(
-        buffer := io.BytesIO(), rows=rows, labels=dataset.labels[rows], probabilities=probabilities.astype(np.float32)
-    )
+        rows, probabilities = test, runtime.Model(folder).run_rows(dataset.pixels, test)
+        best["test"] = scores(rows, probabilities) | {"looks": store.get("test_looks")}
+    said = (probabilities * calibration.class_weights).argmax(1)
+    arrays = {"rows": rows, "labels": dataset.labels[rows], "probabilities": probabilities.astype(np.float32)}
+    np.savez(buffer := io.BytesIO(), said=said, **arrays)  # type: ignore[arg-type]
     write_atomically(folder / PREDICTIONS, buffer.getvalue())
     return best
 

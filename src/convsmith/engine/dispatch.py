@@ -29,6 +29,7 @@ class _Flight:
     cut_off: float | None  # the stage's
     ends: float | None = None  # set when a worker first takes it up
     retried: bool = False
+    sent: float = 0.0  # when a worker last took it up
 
 
 @dataclass
@@ -83,6 +84,7 @@ class Dispatcher:
     def _task(self, flight: _Flight) -> Task:
         """Made when a worker is free, so that time spent waiting for one is neither lost nor added."""
         trial, now = flight.trial, self.clock()
+        flight.sent = now
         ends = (flight.ends, flight.cut_off, trial.fidelity.seconds and now + trial.fidelity.seconds)
         flight.ends = min(filter(None, ends), default=None)
         seconds = None if flight.ends is None else max(flight.ends - now, 1e-3)
@@ -97,13 +99,14 @@ class Dispatcher:
         try:
             outcome: Outcome = future.result()
         except TaskError as error:
+            seconds = self.clock() - flight.sent
             if isinstance(error, WorkerLostError) and not flight.retried:
-                self._retry(flight, error)
+                self._retry(replace(flight, trial=self.ledger.charge(flight.trial, seconds)), error)
                 return None
-            outcome = Outcome(Result("failed", error=str(error)))
+            outcome = Outcome(Result("failed", seconds=seconds, error=str(error)))
         if outcome.checkpoint:
             write_atomically(self.ledger.store.trial_file(flight.trial.id, "checkpoint"), outcome.checkpoint)
-            self._send(replace(flight, retried=False))
+            self._send(replace(flight, trial=self.ledger.charge(flight.trial, outcome.result.seconds), retried=False))
             return None
         trial = self.ledger.close(flight.trial, outcome, self.clock())
         self.listener.finished(trial)

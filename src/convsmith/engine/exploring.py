@@ -139,7 +139,9 @@ class Explorer:
         ranges = config.tune or usual_ranges(winner.recipe, winner.family != "scratch")
         if config.architecture:  # the user fixed the network, so only its training is tuned
             ranges = {name: options for name, options in ranges.items() if name in winner.recipe}
-        space = Limited(TuningSpace(candidate_of(winner), ranges), self._fits)
+        space = Limited(
+            TuningSpace(candidate_of(winner), ranges), lambda c: setting.valid(c.architecture) and self._fits(c)
+        )
         proposer = Proposer(self._strategy(space, config), self.ledger.of("tune", number))
         start = min(self.pace.find_end or 0, self.dispatcher.clock())
         end = None if self.pace.tune_span is None else start + self.pace.tune_span

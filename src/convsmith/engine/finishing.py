@@ -148,7 +148,9 @@ class Finisher:
             ceiling = min(_WIDEST, math.sqrt(max(1, most_params / winner.params)))
             factor = min(max(epochs / _NARROW_EPOCHS, 1) ** 0.3, ceiling)
         quick = partial(self.setting.quick_enough, slowdown=self.slowdown)
-        return found._replace(architecture=widest(found.architecture, factor, quick, self.setting.small_enough))
+        return found._replace(
+            architecture=widest(found.architecture, factor, quick, self.setting.small_enough, self.setting.valid)
+        )
 
     def _frozen(self, winner: Trial, seconds: float, fidelity: Fidelity, lanes: int) -> Trial:
         """The largest backbone and resolution that still leave time for enough images."""

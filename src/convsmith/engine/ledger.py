@@ -34,9 +34,17 @@ class Ledger:
         leader = self.leaders.get(trial.family)
         return leader.merit if leader and trial.stage != "finish" else -math.inf
 
+    def charge(self, trial: Trial, seconds: float) -> Trial:
+        """Add the seconds of an attempt or a stretch that didn't end the trial."""
+        trial = replace(trial, result=replace(trial.result, seconds=trial.result.seconds + seconds))
+        self.store.save(trial)
+        self.trials[trial.id] = trial
+        return trial
+
     def close(self, trial: Trial, outcome: Outcome, now: float) -> Trial:
         """Files first, so that a recorded result always has them."""
-        trial = replace(trial, result=outcome.result, ended=now, arrival=self.results + 1)
+        result = replace(outcome.result, seconds=trial.result.seconds + outcome.result.seconds)
+        trial = replace(trial, result=result, ended=now, arrival=self.results + 1)
         if outcome.weights and outcome.logits is not None and trial.merit > self.record_to_beat(trial):
             write_atomically(self.store.trial_file(trial.id, "weights"), outcome.weights)
             np.save(buffer := io.BytesIO(), outcome.logits)

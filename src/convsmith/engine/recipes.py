@@ -11,7 +11,7 @@ from convsmith.spaces.networks import Candidate
 from convsmith.spaces.tuning import Ranges
 
 _FINE_TUNING = {"optimiser": "adamw", "head_boost": 10, "batch": 32, "warmup": 0.15, "label_smoothing": 0.1}
-_BALANCE = {"accuracy": 0.0, "f1": 0.5, "balanced_accuracy": 1.0, "auc": 0.5}
+BALANCE = {"accuracy": 0.0, "f1": 0.5, "balanced_accuracy": 1.0, "auc": 0.5}
 
 
 def can_memorise(params: int, images: int, epochs: float) -> bool:
@@ -35,7 +35,7 @@ def recipe_for(
     elif config.recipe.optimiser != "muon":
         values["rate"] = 1e-3
     if config.plan.adapt:
-        values |= {"balance": _BALANCE[metric], **{name: name in symmetries for name in SYMMETRIES}}
+        values |= {"balance": BALANCE[metric], **{name: name in symmetries for name in SYMMETRIES}}
         if not backbone:
             values["batch"] = 128 if images * epochs > 100_000 and images > 2000 else 64
         # The more often an image comes round, the more it has to vary.

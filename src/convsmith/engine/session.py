@@ -15,7 +15,8 @@ from convsmith.core.trial import Trial
 from convsmith.core.work import Member
 from convsmith.data.dataset import Dataset
 from convsmith.engine import delivery
-from convsmith.engine.choosing import Choice, choose, combined
+from convsmith.engine.calibration import Calibration
+from convsmith.engine.choosing import Choice, calibration_of, choose, combined
 from convsmith.engine.dispatch import Dispatcher
 from convsmith.engine.exploring import Explorer
 from convsmith.engine.finishing import Finisher
@@ -83,7 +84,8 @@ class Session:
                 raise RunError(f"the training failed: {chosen.result.error}")
         best = self._deliver(combined([chosen], self._ledger, self.setting), target)
         (target / PREDICTIONS).unlink()
-        self._ledger.discard_files(chosen)
+        if chosen.round == self.dispatcher.round.number:  # any other belongs to the search, which may yet deliver it
+            self._ledger.discard_files(chosen)
         return best
 
     def _key(self, name: str) -> str:
@@ -146,8 +148,10 @@ class Session:
         lanes = min(setting.workers, max(1, setting.most_threads // members[0].fidelity.threads))
         dispatcher.run("finish", next_trial, deadline, lanes=lanes if setting.most_threads > 1 else None)
 
-    def _exported(self, function: str, members: list[Member], *arguments: object) -> float:
-        facts = delivery.model_facts(self.dataset, self.config.merge)
+    def _exported(
+        self, function: str, members: list[Member], calibration: Calibration | None = None, *arguments: object
+    ) -> float:
+        facts = delivery.model_facts(self.dataset, self.config.merge, self.setting.metric, calibration)
         task = Task(
             f"convsmith.export.folder:{function}", (self.setting.pool, members, facts, *arguments), timeout=1800
         )
@@ -162,16 +166,19 @@ class Session:
         partial = target.with_name(f".{target.name}.partial")
         shutil.rmtree(partial, ignore_errors=True)
         paths = [str(self.store.trial_file(trial.id, "weights")) for trial in choice.trials]
-        members = list(map(Member, choice.trials, paths, choice.scales))
+        calibration = calibration_of(choice, self.setting)
+        members = list(map(Member, choice.trials, paths, [calibration.scale * scale for scale in choice.scales]))
         try:
-            latency = self._exported("write_model", members, partial)
+            latency = self._exported("write_model", members, calibration, partial)
             if (limit := self.config.max_latency) and latency > 1000 * limit:
                 latency = min(latency, self._exported("measure_latency", members))  # the machine may have been busy
                 if latency > 1000 * limit:
                     raise RunError(f"the smallest model found takes {latency:.3g} ms here, which is over --max-latency")
             self.staff.trainers.close()
             self.dispatcher.tick("test")
-            best = delivery.judge(self.store, self.dataset, self.setting.pool.rows, choice, partial, latency)
+            best = delivery.judge(
+                self.store, self.dataset, self.setting.pool.rows, choice, calibration, partial, latency
+            )
             delivery.move_into_place(partial, target)
         finally:
             shutil.rmtree(partial, ignore_errors=True)

@@ -62,6 +62,9 @@ class Setting:
     def limited(self) -> bool:
         return bool(self.config.max_params or self.config.max_latency)
 
+    def valid(self, architecture: Architecture) -> bool:
+        return architecture.takes(self.pool.problem.shape)
+
     def small_enough(self, architecture: Architecture) -> bool:
         return architecture.cost(self.pool.problem.shape).params <= (self.config.max_params or math.inf)
 

@@ -14,18 +14,19 @@ from convsmith.spaces.pretrained import backbone_layers
 Check = Callable[[Architecture], bool]
 
 
-def widest(found: Architecture, factor: float, quick: Check, small: Check) -> Architecture:
+def widest(found: Architecture, factor: float, quick: Check, small: Check, valid: Check = bool) -> Architecture:
     """Widened by the factor, or as far as the limits allow.
 
     Time is spent evenly over the stages, so all give way to a latency limit. Parameters sit in the widest
     layers, and do more good in the narrow early ones, so the widest give way to a size limit.
     """
-    while not quick(found.widened(factor)) and factor > 0.1:
+    while valid(wide := found.widened(factor)) and not quick(wide) and factor > 0.1:
         factor *= 0.97
-    wide = found.widened(factor)
     widths = {layer.filters: layer.filters for layer in wide if isinstance(layer, Conv)}
     while True:
         capped = wide.edited(lambda x: replace(x, filters=widths[x.filters]) if isinstance(x, Conv) else x)
+        if not valid(capped):
+            return found
         if small(capped):
             return capped
         if max(widths.values(), default=0) <= 8:

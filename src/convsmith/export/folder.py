@@ -1,12 +1,10 @@
 """Write `model/`, with its ONNX file checked against PyTorch."""
 
 import json
-import logging
 import shutil
 import statistics
 import tempfile
 import time
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +16,11 @@ from convsmith import __version__, runtime
 from convsmith.core.architecture import Architecture
 from convsmith.core.layers import Shape
 from convsmith.core.work import Member, Pool, Problem
+from convsmith.export.onnx_file import write_onnx
 from convsmith.modules.network import Network
 from convsmith.modules.predictor import Predictor
+from convsmith.runtime import standalone
 
-OPSET = 18
 _TOLERANCE = 2e-3  # in probability
 
 
@@ -30,9 +29,8 @@ def write_model(pool: Pool, members: list[Member], about: dict[str, Any], folder
     problem = pool.problem
     torch.set_num_threads(runtime.CORES)
     parts = [{"architecture": m.trial.architecture, "views": m.trial.views, "scale": m.scale} for m in members]
-    predictor = Predictor(problem, [_trained(member, problem) for member in members], parts).eval()
     folder.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(runtime.__file__, folder / "model.py")
+    (folder / "model.py").write_text(standalone.source(), "utf-8")
     about = {
         "format_version": runtime.FORMAT_VERSION,
         "convsmith": __version__,
@@ -42,11 +40,12 @@ def write_model(pool: Pool, members: list[Member], about: dict[str, Any], folder
         "members": parts,
     }
     (folder / "model.json").write_text(json.dumps(about, indent=1, ensure_ascii=False), "utf-8")
+    predictor = Predictor(problem, [_trained(member, problem) for member in members], about).eval()
     _save_weights(predictor, folder / "weights.safetensors")
     sample = np.load(pool.path, mmap_mode="r")[pool.rows[np.arange(3) % len(pool.rows)]].astype(np.float32)
     with torch.no_grad():
         expected = predictor(torch.from_numpy(sample)).numpy()
-    _write_onnx(predictor, sample[:2], folder / "model.onnx")
+    write_onnx(predictor, sample[:2], folder / "model.onnx")
     del predictor
     model = runtime.Model(folder, threads=1)
     if not (gap := np.abs(model.run(sample) - expected).max()) <= _TOLERANCE:
@@ -77,28 +76,6 @@ def _save_weights(predictor: Predictor, path: Path) -> None:
     shutil.copymode(path.with_name("model.json"), path)  # safetensors makes it private
 
 
-def _write_onnx(predictor: Predictor, example: np.ndarray, path: Path) -> None:
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
-        program = torch.onnx.export(
-            predictor,
-            (torch.from_numpy(example),),
-            input_names=["images"],
-            output_names=["probabilities"],
-            dynamic_shapes=({0: torch.export.Dim("batch")},),
-            opset_version=OPSET,
-            dynamo=True,
-            optimize=False,  # ONNX Runtime does the same when it loads the file, and much faster
-            verbose=False,
-        )
-    assert program is not None
-    graph = program.model.graph
-    parts: list[Any] = [program.model, graph, *graph, *graph.inputs, *graph.initializers.values()]
-    for part in parts:
-        part.metadata_props.clear()  # it holds this machine's paths
-    program.save(path, external_data=False)
-
-
 def _latency(model: runtime.Model, image: np.ndarray) -> float:
     times: list[float] = []
     while len(times) < 200 and sum(times) < 0.2:
@@ -116,6 +93,6 @@ def read_module(folder: Path) -> Predictor:
     networks = [
         Network(Architecture.parse(part["architecture"]), problem, load_pretrained=False) for part in about["members"]
     ]
-    predictor = Predictor(problem, networks, about["members"])
+    predictor = Predictor(problem, networks, about)
     predictor.load_state_dict(load_file(folder / "weights.safetensors"))
     return predictor.eval()

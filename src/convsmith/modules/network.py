@@ -50,7 +50,7 @@ class Network(nn.Module):
             case L.GlobalMax():
                 return nn.MaxPool2d(tuple(shape[1:]))
             case L.GlobalAvg():
-                return nn.AdaptiveAvgPool2d(1)
+                return Apply(lambda x: x.mean((2, 3), keepdim=True))
             case L.Dropout(rate):
                 return nn.Dropout(rate)
             case L.Dense(units):

@@ -1,6 +1,7 @@
 """Everything that one prediction runs, as one module."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -25,24 +26,34 @@ class Standardise(nn.Module):
         return ((images - self.mean) / self.std).permute(0, 3, 1, 2)
 
 
+def _reversed(images: Tensor, axis: int) -> Tensor:
+    """Not `flip`: that is exported as a backward slice, which OpenCV misreads."""
+    return images.index_select(axis, torch.tensor(range(images.shape[axis])[::-1], device=images.device))
+
+
 def averaged(network: Network, images: Tensor, views: Sequence[Sequence[int]]) -> Tensor:
     """The mean logits over views of resized images. A view lists the axes that it reverses."""
     if len(views) == 1:
         return network.classify(images)
-    logits = network.classify(torch.cat([images.flip(list(axes)) if axes else images for axes in views]))
+    logits = network.classify(torch.cat([reduce(_reversed, axes, images) for axes in views]))
     return logits.unflatten(0, (len(views), -1)).mean(0)
 
 
 class Predictor(nn.Module):
     """Takes float32 NHWC images at the model's size, with their levels as decoded. Returns probabilities."""
 
-    def __init__(self, problem: Problem, networks: Sequence[Network], members: Sequence[Mapping[str, Any]]) -> None:
+    offsets: Tensor
+
+    def __init__(self, problem: Problem, networks: Sequence[Network], about: Mapping[str, Any]) -> None:
+        """`about` is the content of model.json."""
         super().__init__()
+        offsets = torch.tensor(about.get("class_offsets", [0.0] * problem.classes))
+        self.register_buffer("offsets", offsets, persistent=False)
         self.standardise = Standardise(problem)
         self.networks = nn.ModuleList(networks)
-        self._members = list(zip(networks, members, strict=True))
+        self._members = list(zip(networks, about["members"], strict=True))
 
     def forward(self, images: Tensor) -> Tensor:
         x = self.standardise(images)
         logits = [about["scale"] * averaged(net, net.resize(x), about["views"]) for net, about in self._members]
-        return sum(logits[1:], logits[0]).softmax(1)
+        return sum(logits, self.offsets).softmax(1)

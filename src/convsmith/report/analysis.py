@@ -18,7 +18,16 @@ from convsmith.data.dataset import INDEX, Dataset
 
 _MISTAKES = 24
 _FLAGS = ("budget", "trials", "preset", "strategy", "space", "metric", "max_params", "max_latency", "workers", "device")
-_DATA_FLAGS = ("test", "test_fraction", "group_pattern", "crop", "image_size", "originals")
+_DATA_FLAGS: tuple[str, ...] = (
+    "test",
+    "test_fraction",
+    "group_pattern",
+    "guess_groups",
+    "label_pattern",
+    "crop",
+    "image_size",
+)
+_DATA_FLAGS += ("path_column", "label_column", "group_column", "originals")
 
 
 def drawing(chain: L.Chain, shape: L.Shape) -> list[dict[str, Any]]:
@@ -69,9 +78,9 @@ def commonest_confusions(said: np.ndarray, labels: np.ndarray, classes: list[str
 
 
 def worst_mistakes(
-    folder: Path, rows: np.ndarray, probabilities: np.ndarray, labels: np.ndarray
+    folder: Path, rows: np.ndarray, probabilities: np.ndarray, said: np.ndarray, labels: np.ndarray
 ) -> list[dict[str, Any]]:
-    wrong = np.flatnonzero(probabilities.argmax(1) != labels)
+    wrong = np.flatnonzero(said != labels)
     if not len(wrong) or not (folder / INDEX).exists():
         return []
     dataset = Dataset.load(folder)
@@ -80,10 +89,10 @@ def worst_mistakes(
             "id": dataset.ids[rows[place]],
             "image": _thumbnail(dataset.pixels[rows[place]]),
             "true": dataset.classes[labels[place]],
-            "said": dataset.classes[probabilities[place].argmax()],
-            "confidence": float(probabilities[place].max()),
+            "said": dataset.classes[said[place]],
+            "confidence": float(probabilities[place, said[place]]),
         }
-        for place in wrong[(-probabilities[wrong].max(1)).argsort()][:_MISTAKES]
+        for place in wrong[(-probabilities[wrong, said[wrong]]).argsort()][:_MISTAKES]
     ]
 
 
@@ -108,7 +117,7 @@ def repeat_command(config: dict[str, Any], data: str | None, private: bool) -> t
     changed = {key: value for key, value in config.items() if value != usual[key] and key != "ray"}
 
     def shown(key: str, value: Any) -> str:
-        if key in ("data", "test", "originals", "group_pattern") and (private or value is None):
+        if key in ("data", "test", "originals", "group_pattern", "label_pattern") and (private or value is None):
             return key.upper()
         if key in ("budget", "max_latency"):
             return f"{value:g}s"

@@ -121,11 +121,11 @@ def _short(name: str) -> str:
     return printable if len(printable) <= 12 else printable[:11] + "…"
 
 
-def confusion(axes: Axes, probabilities: np.ndarray, labels: np.ndarray, classes: list[str]) -> None:
+def confusion(axes: Axes, said: np.ndarray, labels: np.ndarray, classes: list[str]) -> None:
     count = len(classes)
     cells = min(count, 500)  # with more classes, neighbours share a cell
     matrix = np.zeros((cells, cells), int)
-    np.add.at(matrix, (labels * cells // count, probabilities.argmax(1) * cells // count), 1)
+    np.add.at(matrix, (labels * cells // count, said * cells // count), 1)
     shares = matrix / matrix.sum(1, keepdims=True).clip(1)
     axes.set_position((0.2, 0.25, 0.72, 0.73) if count <= NAMED_CLASSES else (0.13, 0.14, 0.84, 0.82))
     axes.imshow(

@@ -57,25 +57,39 @@ def _model_parts(store: Store, shown: dict[str, Any], private: bool, plots: Plot
         plots["curves"] = (figures.learning_curves, curves)
     with np.load(store.folder / PREDICTIONS) as saved:
         rows, probabilities, labels = saved["rows"], saved["probabilities"], saved["labels"]
-    for draw in (figures.confusion, figures.roc, figures.calibration):
+        said = saved["said"] if "said" in saved else probabilities.argmax(1)
+    plots["confusion"] = (figures.confusion, said, labels, shown["classes"])
+    for draw in (figures.roc, figures.calibration):
         plots[draw.__name__] = (draw, probabilities, labels, shown["classes"])
     classes, confusions = list(scores["per_class"].items()), []
     if len(shown["classes"]) > figures.NAMED_CLASSES:  # the matrix has no room for names
         classes.sort(key=lambda item: (item[1]["recall"] is None, item[1]["recall"] or 0))
-        confusions = analysis.commonest_confusions(probabilities.argmax(1), labels, shown["classes"])
+        confusions = analysis.commonest_confusions(said, labels, shown["classes"])
     shape = Shape(*(store.get("audit")["input"][key] for key in Shape._fields))
     return {
         "scores": scores,
+        "headline": wording.headline(scores),
+        "caveats": wording.caveats(scores) + best.get("caveats", []),
         "classes": classes,
         "confusions": confusions,
         "networks": [(t, analysis.drawing(Architecture.parse(t.architecture).layers, shape)) for t in members],
-        "mistakes": [] if private else analysis.worst_mistakes(store.folder / "data", rows, probabilities, labels),
+        "mistakes": []
+        if private
+        else analysis.worst_mistakes(store.folder / "data", rows, probabilities, said, labels),
     }
 
 
-def write_report(store: Store, private: bool | None = None, status: str | None = None) -> Path:
+def _was_made_private(store: Store) -> bool:
+    """Format 1 didn't record `report --private`. Only its page tells, by the word in place of the data's name."""
+    page = store.folder / "report.html"
+    if store.get("private") is not None or not store.get("data") or not page.is_file():
+        return False
+    return " DATA --out run " in page.read_text("utf-8")
+
+
+def write_report(store: Store, status: str | None = None) -> Path:
     shown, config = overview(store, status), store.get("config")
-    private = config["private"] if private is None else private
+    private = store.get("private", config["private"]) or _was_made_private(store)
     metric = (shown["metric"] or "score").replace("_", " ")
     plots: Plots = {}
     parts = _search_parts(shown, metric, plots) | _model_parts(store, shown, private, plots)

@@ -1,7 +1,7 @@
 """How numbers and results are put into words, in the terminal, the notebook and the report alike."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from convsmith.core.architecture import Architecture
 
@@ -25,21 +25,56 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
 
 
+_NAMES = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy", "f1": "macro F1", "auc": "AUC"}
+
+
+class Headline(NamedTuple):
+    metric: str
+    name: str
+    value: float
+    bounds: list[float]
+    baseline: float
+
+    def shown(self, value: float) -> str:
+        return f"{value:.3f}" if self.metric == "auc" else percent(value)
+
+    @property
+    def interval(self) -> str:
+        return " to ".join(map(self.shown, self.bounds)) if self.metric == "auc" else interval(self.bounds)
+
+
+def headline(scores: dict[str, Any], metric: str | None = None) -> Headline:
+    """By default of the metric that was optimised. Format 1 didn't store that with the scores."""
+    metric = metric or scores.get("metric", "accuracy")
+    baseline = scores.get("baseline", scores["majority_baseline"])
+    return Headline(metric, _NAMES[metric], scores[metric], scores["intervals"][metric], baseline)
+
+
+def caveats(scores: dict[str, Any]) -> list[str]:
+    main = headline(scores)
+    if main.baseline == 1 or main.bounds[0] > main.baseline:
+        return []
+    if main.value - main.baseline < (1 - main.baseline) / 2:
+        return ["This model is no better than the baseline, as far as these images can tell."]
+    return ["These images or groups are too few to show that the model is better than the baseline."]
+
+
 def score_lines(title: str, scores: dict[str, Any]) -> list[tuple[str, str]]:
-    auc = "" if scores["auc"] is None else f", AUC {scores['auc']:.3f}"
-    accuracy = f"{percent(scores['accuracy'])} (95% interval {interval(scores['interval'])})"
+    main = headline(scores)
+    others = [headline(scores, name) for name in _NAMES if name != main.metric and scores[name] is not None]
     lines = [
-        (title, f"accuracy {accuracy} on {scores['images']:,} images"),
-        ("", f"balanced accuracy {percent(scores['balanced_accuracy'])}, macro F1 {percent(scores['f1'])}{auc}"),
-        ("", f"always naming the largest class would score {percent(scores['majority_baseline'])}"),
+        (title, f"{main.name} {main.shown(main.value)} (95% interval {main.interval}) on {scores['images']:,} images"),
+        ("", ", ".join(f"{other.name} {other.shown(other.value)}" for other in others)),
+        ("", f"always naming the largest class would score {main.shown(main.baseline)}"),
     ]
     if groups := scores.get("groups"):
+        whole = headline(groups)
         lines.append(
-            ("", f"whole groups: {percent(groups['accuracy'])} ({interval(groups['interval'])}) of {groups['count']}")
+            ("", f"whole groups: {whole.name} {whole.shown(whole.value)} ({whole.interval}) of {groups['count']}")
         )
     if scores.get("looks", 1) > 1:
         lines.append(("", f"the test split has been looked at {scores['looks']} times"))
-    return lines
+    return lines + [("Warning", text) for text in caveats(scores)]
 
 
 def result_lines(best: dict[str, Any] | None) -> list[tuple[str, str]]:
@@ -48,6 +83,7 @@ def result_lines(best: dict[str, Any] | None) -> list[tuple[str, str]]:
     scores = score_lines("Test", best["test"]) if best["test"] else score_lines("Validation", best["validation"])
     if not best["test"]:
         scores.append(("", "there is no test split, and these images chose the model, so expect less on new ones"))
+    scores += [("Warning", text) for text in best.get("caveats", ())]
     size = f"{short_count(best['params'])} parameters, {best['latency_ms']:.3g} ms an image on one thread"
     members = Counter(map(str, Architecture.parse(best["architecture"]).members))
     size += f", as the average of {members.total()} networks" * (members.total() > 1)

@@ -1,0 +1,54 @@
+"""Predictions as CSV, on stdout or in a file that holds nothing else."""
+
+import csv
+import io
+import sys
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from convsmith.core.errors import InputError
+from convsmith.core.text import printable
+from convsmith.report.tables import write_csv
+from convsmith.store import replacing
+
+_COLUMNS = ["id", "label", "confidence"]
+
+
+def check_replaceable(out: Path) -> None:
+    """Only earlier predictions may be written over, and not once someone has added a column to them."""
+    if out.is_dir():
+        raise InputError(f"--out {out} is a folder. Name a file")
+    if out.is_file() and out.stat().st_size:
+        with out.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+            header = next(csv.reader(io.StringIO(file.read(2**17 - 1), newline="")))
+        added = [name for name in header[len(_COLUMNS) :] if not name.startswith("p_") and name != "p"]
+        if header[: len(_COLUMNS)] != _COLUMNS or added or header == _COLUMNS:
+            raise InputError(f"--out {out} holds something other than predictions, and would be overwritten")
+
+
+def write_predictions(model: Any, inputs: list[str], out: Path | None, path_column: str | None) -> None:
+    def rows() -> Iterator[list[Any]]:
+        number = {name: k for k, name in enumerate(model.classes)}
+        for name, answer in model.predict_files(inputs, path_column=path_column):
+            if isinstance(answer, tuple):
+                print(printable(f"skipped {name}: {answer[1]}"), file=sys.stderr)
+            else:
+                odds, label = [round(value, 6) for value in answer.tolist()], model.label(answer)
+                yield [name, label, odds[number[label]], *odds]
+
+    remaining = rows()
+    if (first := next(remaining, None)) is None:
+        raise InputError("no readable image among the inputs")
+    table = chain([[*_COLUMNS, *(f"p_{name}" for name in model.classes)], first], remaining)
+    if out is None:
+        shown = ([printable(cell) if isinstance(cell, str) else cell for cell in row] for row in table)
+        write_csv(sys.stdout, shown if sys.stdout.isatty() else table)
+        return
+    try:
+        with out.open("wb") if out.exists() and not out.is_file() else replacing(out.resolve()) as file:
+            write_csv(text := io.TextIOWrapper(file, "utf-8", "backslashreplace", newline=""), table)
+            text.detach()
+    except OSError as error:
+        raise InputError(f"--out {out}: {error.strerror}") from None

@@ -1,0 +1,186 @@
+"""Which of a table's columns hold the images, labels, groups and splits."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from convsmith.core.config import DataOptions
+from convsmith.core.errors import InputError, suggestion
+from convsmith.data.files import IMAGE_SUFFIXES
+from convsmith.data.grouping.names import is_id_column
+from convsmith.data.listing import words_of
+from convsmith.data.split_names import SPLIT_NAMES
+
+# Not `mask_path` or `pathology`: only a name that begins as `path2` or `path_adc` do is another channel.
+_CHANNEL = re.compile(r"path(\d+|[ _-][^\s,;|]+)?")
+# Headers without their spaces and punctuation, the surest first. Two of one rank are ambiguous.
+_PATHS = (
+    r"(image|img)?(file|filename|filepath|fname)s?|(image|img)paths?|paths",
+    r"(image|img|picture|photo)s?",
+    r"(image|img|file)(id|name|index)|idcode|isicid",
+    r"id",
+    r"name",
+)
+_LABELS = (
+    r"label",
+    r"(class|label|category)(name)?|labels|classes|target|diagnosis|dx|breed|species|finding(labels?)?",
+    r"(class|label|category)(id|index|idx)|grade|level|finelabel",
+)
+_TRUE, _FALSE = ("1", "1.0", "true", "yes"), ("0", "0.0", "false", "no", "")
+_PREDICTED = {"id", "label", "confidence"}
+
+
+class AmbiguousError(InputError):
+    """The table lists images, and only the user can say by which columns."""
+
+
+@dataclass(frozen=True)
+class Header:
+    names: list[str]  # as typed, trimmed
+    options: DataOptions
+    first_row: Sequence[str] = ()
+
+    @cached_property
+    def keys(self) -> list[str]:
+        return [name.lower() for name in self.names]
+
+    def _chosen(self, name: str | None) -> list[int]:
+        return [i for i, key in enumerate(self.keys) if name and key == name.strip().lower()]
+
+    def _best(self, ranks: Sequence[str], among: Sequence[int] | None = None) -> list[int]:
+        bare = {i: re.sub(r"[ _.-]", "", key) for i, key in enumerate(self.keys) if among is None or i in among}
+        return next((found for rank in ranks if (found := [i for i in bare if re.fullmatch(rank, bare[i])])), [])
+
+    @cached_property
+    def channels(self) -> list[int]:
+        return [i for i, key in enumerate(self.keys) if _CHANNEL.fullmatch(key)] * (not self.options.path_column)
+
+    @cached_property
+    def paths(self) -> list[int]:
+        """A column of file names outranks one of ids, whatever they are called."""
+        if self.options.path_column or self.channels:
+            return self.channels or self._chosen(self.options.path_column)
+        if any(key.endswith(IMAGE_SUFFIXES) for key in self.keys):
+            return []  # a row of data
+        cells = zip(self.keys, self.first_row, strict=False)
+        files = [i for i, (key, cell) in enumerate(cells) if key and cell.strip().lower().endswith(IMAGE_SUFFIXES)]
+        files = [i for i in files if "mask" not in self.keys[i]]
+        return self._best(_PATHS, files) or files or self._best(_PATHS)
+
+    @cached_property
+    def labels(self) -> list[int]:
+        return self._chosen(self.options.label_column) if self.options.label_column else self._best(_LABELS)
+
+    @property
+    def likelihood(self) -> tuple[bool, bool, bool, int]:
+        """How much this row looks like the header."""
+        filled = sum(map(bool, self.names))
+        return bool(self.paths), bool(self.labels), bool(self.channels) and filled > 1, filled
+
+    @property
+    def holds_predictions(self) -> bool:
+        return set(self.keys) >= _PREDICTED
+
+
+class Columns:
+    """Reads the rows below a header. Each has a cell for every name."""
+
+    def __init__(self, header: Header, rows: Sequence[list[str]], place: object) -> None:
+        self._header, self._rows, self._place = header, rows, place
+        options = header.options
+        for option in ("path_column", "label_column", "group_column"):
+            if (name := getattr(options, option)) and name.strip().lower() not in header.keys:
+                hint = suggestion(name, filter(None, header.keys))[:300]
+                raise AmbiguousError(f"{place}: --{option.replace('_', '-')}: no column '{name}'. {hint}")
+        if not header.paths:
+            raise InputError(f"{place}: no header row with a 'path' column. Name it with --path-column{self._listed}")
+        self.paths = header.channels or [self._only(header.paths, "the images", "path")]
+        self.group = self.named(options.group_column or "group")
+
+    @property
+    def _listed(self) -> str:
+        return f". Its columns are: {', '.join(filter(None, self._header.names))[:300]}"
+
+    def named(self, name: str) -> int | None:
+        places = [i for i, key in enumerate(self._header.keys) if key == name.strip().lower()]
+        return self._only(places, name, name) if places else None
+
+    def _only(self, places: list[int], what: str, option: str) -> int:
+        names = [self._header.names[i] for i in places]
+        if len({name.lower() for name in names}) < len(names):
+            raise AmbiguousError(f"{self._place}: two columns are called '{names[0].lower()}'")
+        if len(names) > 1:
+            choices = " or ".join(f"--{option}-column {shlex.quote(name)}" for name in names[:5])
+            raise AmbiguousError(f"{self._place}: several columns may hold {what}. Add {choices}")
+        return places[0]
+
+    def _values(self, column: int) -> set[str]:
+        return {row[column].lower() for row in self._rows}
+
+    @cached_property
+    def _free(self) -> list[int]:
+        taken = {*self.paths, *self._header.labels, self.group}
+        return [i for i, name in enumerate(self._header.names) if name and i not in taken]
+
+    @cached_property
+    def _split(self) -> tuple[int, dict[str, str]] | None:
+        """The column, and what its values mean. By any name, if it holds the names of splits."""
+        if (column := self.named("split")) is not None:
+            return column, SPLIT_NAMES
+        for column in self._free:
+            values, (*leading, last) = self._values(column) - {""}, words_of(self._header.names[column]) or [""]
+            if values <= set(SPLIT_NAMES) and len({SPLIT_NAMES[value] for value in values}) > 1:
+                return column, SPLIT_NAMES
+            if leading == ["is"] and last in SPLIT_NAMES and values <= {*_TRUE, *_FALSE}:
+                other = "test" if SPLIT_NAMES[last] == "train" else "train"
+                return column, dict.fromkeys(_FALSE, other) | dict.fromkeys(_TRUE, SPLIT_NAMES[last])
+        return None
+
+    def split_of(self, row: list[str], line: int) -> str:
+        if not self._split:
+            return ""
+        column, meanings = self._split
+        if (text := row[column].lower()) and text not in meanings:
+            raise AmbiguousError(f"{self._place}, row {line}: the split is '{row[column]}', not train, val or test")
+        return meanings.get(text, "")
+
+    @cached_property
+    def ids(self) -> list[int]:
+        """The columns that may name a patient or a part. `group` is one, for the sake of cells that were merged."""
+        free = [i for i in self._free if is_id_column(self._header.names[i])]
+        return free + [self.group] if self.group is not None and "" in self._values(self.group) else free
+
+    def labels(self, lines: Sequence[int]) -> list[str]:
+        if self._header.labels:
+            column = self._only(self._header.labels, "the labels", "label")
+            return self._single([row[column] for row in self._rows], lines)
+        rest = [i for i in self._free if i not in self.ids and not (self._split and i == self._split[0])]
+        flags = [i for i in rest if self._values(i) <= {*_TRUE, *_FALSE} and self._values(i) != {""}]
+        if len(flags) > 1:
+            return [self._marked(row, flags, line) for row, line in zip(self._rows, lines, strict=True)]
+        if len(rest) == 1 and len(self._values(rest[0])) <= len(self._rows) / 2:
+            return self._single([row[rest[0]] for row in self._rows], lines)
+        error = AmbiguousError if rest else InputError
+        raise error(f"{self._place}: no 'label' column. Name it with --label-column{self._listed}")
+
+    def _single(self, labels: list[str], lines: Sequence[int]) -> list[str]:
+        for label, line in zip(labels, lines, strict=True):
+            if label.startswith("[") and label.endswith("]") and "," in label:
+                raise AmbiguousError(
+                    f"{self._place}, row {line}: it has several labels. Each image must have one class"
+                )
+        # A spreadsheet or pandas writes 1 as 1.0 in some rows and not in others.
+        distinct = set(labels)
+        whole = {label: label[:-2] for label in distinct if re.fullmatch(r"-?\d+\.0", label)}
+        return [whole.get(label, label) for label in labels] if distinct & set(whole.values()) else labels
+
+    def _marked(self, row: list[str], flags: list[int], line: int) -> str:
+        marked = [self._header.names[i] for i in flags if row[i].lower() in _TRUE]
+        if len(marked) > 1:
+            raise AmbiguousError(
+                f"{self._place}, row {line}: it is marked both '{marked[0]}' and '{marked[1]}'. Each image must have "
+                f"one class. To learn one column, add --label-column {shlex.quote(marked[0])}"
+            )
+        return marked[0] if marked and marked[0].lower() not in ("unlabeled", "unlabelled") else ""

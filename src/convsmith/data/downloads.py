@@ -1,0 +1,166 @@
+"""A folder as it was downloaded or collected: its labels may be in its subfolders, its tables or its file names."""
+
+import posixpath
+import shlex
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from convsmith.core.config import DataOptions
+from convsmith.core.errors import InputError
+from convsmith.data.columns import AmbiguousError
+from convsmith.data.files import ARCHIVE_SUFFIXES, TABLE_SUFFIXES, File, files_below
+from convsmith.data.folders import labelled_by_pattern, list_class_folders
+from convsmith.data.listing import Entry, Finding, Listing, Skipped, clean, stem_of
+from convsmith.data.manifests import list_rows, read_table
+from convsmith.data.masks import find_masks
+from convsmith.data.split_names import splits_of
+from convsmith.runtime import Patch
+from convsmith.runtime.files import UNKNOWN_FORMAT
+
+_MOST_TABLES = 20
+_AUTHORITIES = ("metadata.csv", "metadata.jsonl", "_classes.csv")  # by Hugging Face's and Roboflow's conventions
+_AGREEING = 0.9
+
+
+class _Table(NamedTuple):
+    file: File
+    listing: Listing  # with ids from the top folder
+    problem: InputError | None  # why it gives no labels
+
+
+def list_download(root: Path, options: DataOptions) -> Listing:
+    files = files_below(root)
+    images = [file for file in files if not file.is_note]
+    if not images:
+        raise _no_images(files, root)
+    tables = _tables(files, {file.name for file in images}, options)
+    masks = find_masks(images)
+    listing = _listing([file for file in images if file not in masks], tables, root, options)
+
+    used = {entry.id for entry in listing.entries} | {table.file.name for table in tables}
+    if left_out := [file.name for file in images if file in masks and file.name not in used]:
+        listing.skipped += [Skipped(name, "a mask of another image") for name in left_out]
+        message = f"Masks, which are left out: {len(left_out)}. A manifest can include them."
+        listing.findings.append(Finding("masks", message, tuple(left_out)))
+    listing.skipped += [Skipped(file.name, UNKNOWN_FORMAT) for file in files if file.is_note and file.name not in used]
+    return listing
+
+
+def _listing(images: list[File], tables: list[_Table], root: Path, options: DataOptions) -> Listing:
+    if options.label_pattern:
+        unlabelled = Listing([Entry(file.name, Patch((file.path,))) for file in images])
+        return _with_groups_of(tables, labelled_by_pattern(unlabelled, options.label_pattern, root))
+    labelled = [table for table in tables if not table.problem]
+    doubt = next((table.problem for table in tables if isinstance(table.problem, AmbiguousError)), None)
+    if labelled and (options.label_column or any(Path(table.file.name).name in _AUTHORITIES for table in labelled)):
+        return _from_tables(labelled, doubt, images)
+    try:
+        listing = list_class_folders(images, root)
+    except InputError:
+        if labelled or doubt:
+            return _from_tables(labelled, doubt, images)
+        raise
+    if (labelled or doubt) and (options.label_column or len({entry.label for entry in listing.entries}) < 2):
+        return _from_tables(labelled, doubt, images)
+    if options.label_column:
+        raise InputError(f"{root}: --label-column needs a table that lists the images, and this folder has none")
+    _refuse_if_contradicted(listing, labelled)
+    return _with_groups_of(tables, listing)
+
+
+def _no_images(files: list[File], root: Path) -> InputError:
+    for suffixes, remedy in (
+        (ARCHIVE_SUFFIXES, "Unpack it, or give it as DATA"),
+        ((".parquet", ".arrow"), "Load it with `datasets.load_dataset`, and pass that to convsmith in Python"),
+    ):
+        if packed := next((file for file in files if file.name.lower().endswith(suffixes)), None):
+            return InputError(f"{root}: no images, but there is {packed.name}. {remedy}")
+    return InputError(f"{root}: no class folders with images in them. Lay it out as {root.name}/CLASS/IMAGE")
+
+
+def _tables(files: list[File], images: set[str], options: DataOptions) -> list[_Table]:
+    """Those that list these images. Kaggle's sample submission and our own predictions have labels that aren't true."""
+    found = [f for f in files if f.name.lower().endswith(TABLE_SUFFIXES) and "submission" not in f.name.lower()]
+    depth = min((file.name.count("/") for file in found), default=0)
+    found = [file for file in found if file.name.count("/") <= depth + 1]
+    tables = []
+    for file in found if len(found) <= _MOST_TABLES else ():  # more are notes, one for each image
+        with suppress(InputError):
+            table = _table(file, options)
+            if table and 2 * sum(entry.id in images for entry in table.listing.entries) > len(table.listing.entries):
+                tables.append(table)
+    return tables
+
+
+def _table(file: File, options: DataOptions) -> _Table | None:
+    path = Path(file.path)
+    header, remaining = read_table(path, options)
+    if header.holds_predictions:
+        return None
+    rows, problem = list(remaining), None
+    try:
+        listing = list_rows(header, iter(rows), path)
+    except InputError as error:
+        plain = replace(header, options=DataOptions(path_column=options.path_column))
+        listing, problem = list_rows(plain, iter(rows), path, labelled=False), error
+        # A table of test images lacks the column that was asked for, as it lacks any labels.
+        problem = InputError(error) if sum(map(bool, header.names)) == 1 else problem
+
+    def from_top(name: str) -> str:
+        return posixpath.normpath(posixpath.join(posixpath.dirname(file.name), name))
+
+    listing.entries = [entry._replace(id=from_top(entry.id)) for entry in listing.entries]
+    listing.skipped = [skip._replace(id=from_top(skip.id)) for skip in listing.skipped]
+    return _Table(file, listing, problem)
+
+
+def _from_tables(tables: list[_Table], doubt: InputError | None, images: list[File]) -> Listing:
+    if doubt and not tables:
+        raise doubt
+    splits = splits_of(" ".join(stem_of(table.file.name).split("/")[-2:]) for table in tables)
+    listing, owners = Listing(), dict[str, File]()
+    for file, own, _ in tables:
+        split = splits[" ".join(stem_of(file.name).split("/")[-2:])] * (len(tables) > 1)
+        if other := next((owners[entry.id] for entry in own.entries if entry.id in owners), None):
+            raise InputError(
+                f"{other.path} and {file.name} both label the same images. Give the right one as DATA, "
+                f"as in `convsmith inspect {shlex.quote(other.path)}`"
+            )
+        owners |= {entry.id: file for entry in own.entries}
+        listing.entries += [entry._replace(split=entry.split or split) for entry in own.entries]
+        listing.skipped += own.skipped
+        listing.findings += [finding for finding in own.findings if finding not in listing.findings]
+    named = {path for entry in listing.entries for path in entry.source.paths}
+    listed = owners.keys() | {skip.id for skip in listing.skipped}
+    unlisted = (file for file in images if file.name not in listed and file.path not in named)
+    listing.skipped += [Skipped(file.name, "no table gives it a label") for file in unlisted]
+    return listing
+
+
+def _refuse_if_contradicted(listing: Listing, tables: list[_Table]) -> None:
+    folders = {entry.id: entry.label for entry in listing.entries}
+    for file, own, _ in tables:
+        pairs = Counter((folders[entry.id], entry.label) for entry in own.entries if entry.id in folders)
+        commonest = {folder: count for (folder, _), count in reversed(pairs.most_common())}
+        if 2 * pairs.total() > len(folders) and sum(commonest.values()) < _AGREEING * pairs.total():
+            first = listing.entries[0]
+            depth = list(map(clean, first.id.split("/"))).index(first.label)
+            raise InputError(
+                f"{file.path} and the folders give different labels. For the table's, give it as DATA. For the "
+                f"folders', add --label-pattern '^{'[^/]+/' * depth}([^/]+)/'"
+            )
+
+
+def _with_groups_of(tables: list[_Table], listing: Listing) -> Listing:
+    """A table beside class folders may still know the patients, or the splits."""
+    rows = {entry.id: entry for table in tables for entry in table.listing.entries}
+    listing.entries = [
+        row._replace(source=entry.source, label=entry.label, split=entry.split or row.split)
+        if (row := rows.get(entry.id))
+        else entry
+        for entry in listing.entries
+    ]
+    return listing

@@ -1,0 +1,1 @@
+"""Which images are related, and so must lie in one split."""

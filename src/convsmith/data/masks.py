@@ -1,0 +1,61 @@
+"""Tell segmentation masks from the images that they belong to. A mask would be trained on as a picture of its class."""
+
+import re
+from collections import defaultdict
+from functools import lru_cache
+
+import numpy as np
+
+from convsmith import runtime
+from convsmith.data.files import File
+from convsmith.data.listing import stem_of, words_of
+
+_BESIDE = re.compile(r"(.+?)[ _.-](?:masks?|seg|segmentation|gt)(?:[ _.-]?\d+)?", re.IGNORECASE)
+_FOLDER_WORDS = {"mask", "masks", "seg", "segs", "segmentation", "segmentations", "gt", "groundtruth", "truth"}
+_FOLDER_WORDS |= {"label", "labels", "annotation", "annotations", "trimaps"}
+_SAMPLE = 7
+
+
+@lru_cache(maxsize=4096)
+def names_masks(folder: str) -> bool:
+    return not _FOLDER_WORDS.isdisjoint(words_of(folder.rpartition("/")[2]))
+
+
+def find_masks(files: list[File]) -> set[File]:
+    stems = [stem_of(file.name) for file in files]
+    known = set(stems)
+    masks = {
+        f for f, stem in zip(files, stems, strict=True) if (match := _BESIDE.fullmatch(stem)) and match[1] in known
+    }
+    # A class may be called `mask`, and a picture may be saved in two formats, so for these the pixels decide.
+    suspects, by_stem = defaultdict(list), defaultdict(list)
+    for file, stem in zip(files, stems, strict=True):
+        by_stem[stem].append(file)
+        parts = file.name.split("/")
+        if depth := next((depth for depth, name in enumerate(parts[:-1], 1) if names_masks(name)), 0):
+            suspects["/".join(parts[:depth]) + "/"].append(file)
+    for stem, same in by_stem.items():
+        for file in same if len(same) > 1 else ():
+            suspects[file.name.removeprefix(stem).lower()].append(file)
+    candidates = [own for own in suspects.values() if _look_like_masks(own)]
+    flat = {file for own in candidates for file in own}
+    others = [file for file in files if file not in flat]
+    if candidates and others and not _look_like_masks(others):  # or all are drawings
+        masks |= flat
+    return masks
+
+
+def _look_like_masks(files: list[File]) -> bool:
+    """A few flat levels fill them."""
+
+    def is_flat(file: File) -> bool:
+        try:
+            levels = runtime.read(file.path).pixels.sum(2, dtype=np.float64)
+        except (runtime.Unreadable, runtime.MissingExtra):
+            return False
+        counts = np.sort(np.unique(levels, return_counts=True)[1])
+        level = np.mean(levels[:, 1:] == levels[:, :-1]) if levels.shape[1] > 1 else 1
+        return bool(counts[-32:].sum() > 0.97 * levels.size and level > 0.7)
+
+    sample = files[:: -(-len(files) // _SAMPLE)]
+    return sum(map(is_flat, sample)) > len(sample) / 2
