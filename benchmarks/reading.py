@@ -65,7 +65,7 @@ def write_crops(folder, photos, count):
         (folder / str(k)).mkdir(parents=True, exist_ok=True)
     for i in range(count):
         photo = photos[rng.integers(len(photos))]
-        left, top = rng.integers(np.array(photo.size) - 32)
+        left, top = rng.integers(np.array(photo.size) - 32).tolist()
         photo.crop((left, top, left + 32, top + 32)).save(folder / str(i % 10) / f"{i}.png", compress_level=1)
 
 

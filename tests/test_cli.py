@@ -13,7 +13,7 @@ import tomllib
 import numpy as np
 import pytest
 from PIL import Image
-from support import cli, cli_json, field, save, tinted
+from support import class_folders, cli, cli_json, field, save, tinted
 
 import convsmith
 from convsmith.engine.presets import configure
@@ -56,6 +56,7 @@ def root(tmp_path_factory):
         cwd=root,
     )
     assert "convsmith predict run" in done.stdout and "[find]" in done.stderr
+    assert all(f"{name} (50)" in done.stderr for name in NAMES)
     return root
 
 
@@ -116,10 +117,29 @@ def test_predict_names_what_it_skips_and_protects_its_input(root, tmp_path):
     assert "overwritten" in cli("predict", root / "run", root / "list.csv", "--out", root / "list.csv", status=2).stderr
 
 
+def test_predict_replaces_only_predictions(root, tmp_path):
+    image, out = root / "images/secret1.png", tmp_path / "p.csv"
+    for _ in range(2):
+        cli("predict", root / "run", image, "--out", out)
+    header, row = out.read_text("utf-8").splitlines()
+    for content in (image.read_bytes(), b"id,label\n1,cat", f"{header},my verdict\n{row},wrong".encode()):
+        out.write_bytes(content)
+        assert "--out" in cli("predict", root / "run", image, "--out", out, status=2).stderr
+        assert out.read_bytes() == content
+
+
+def test_names_cannot_restyle_the_terminal(tmp_path):
+    class_folders(tmp_path, {"\x1b[31mred": 5, "green": 5})
+    (tmp_path / "\x1b[2Jnote.txt").touch()
+    printed = cli("inspect", tmp_path).stdout
+    assert "\x1b" not in printed and "\\x1b[31mred" in printed
+
+
 def test_evaluate_merges_classes_and_sets_training_images_apart(root):
     scores = cli_json("evaluate", root / "run", root / "list.csv")
     assert scores["accuracy"] == pytest.approx(0.8, abs=0.1)
     assert (scores["seen_in_training"], scores["unseen"]["images"]) == (120, 30)
+    assert cli_json("evaluate", root / "run/model", root / "list.csv")["seen_in_training"] is None
     merged = cli_json("evaluate", root / "run", root / "list.csv", "--merge", f"other={NAMES[1]},{NAMES[2]}")
     assert {name: about["images"] for name, about in merged["per_class"].items()} == {"other": 100, "=1+1": 50}
     assert "120 of these images were trained on" in cli("evaluate", root / "run", root / "list.csv").stdout
@@ -134,6 +154,10 @@ def test_the_report_is_one_file_in_which_names_stay_text(root):
     cli("report", root / "run", "--private")
     page = (root / "run/report.html").read_text("utf-8")
     assert not re.search(r"secret|patient\d|image/jpeg|list\.csv", page)
+    (root / "run/report.html").unlink()
+    assert "secret" not in convsmith.Run(root / "run").report().read_text("utf-8")
+    cli("report", root / "run", "--no-private")
+    assert "secret" in (root / "run/report.html").read_text("utf-8")
 
 
 def test_the_reports_command_repeats_the_run():

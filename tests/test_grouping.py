@@ -130,7 +130,7 @@ def guessed(form):
         values |= {"count": k // 2, "within": k // 2 * 4 + view, "side": ("left", "right")[view % 2]}
         values |= {"name": "".join("abcdefg"[int(d)] for d in np.base_repr(k + 49, 7)), "letter": "abcd"[view]}
         paths.append(form.format(**values, hash=hashes[160 + k], own_hash=hashes[i], short_hash=hashes[i][:6]))
-    found = ids_in_paths(paths, ["ab"[i // 4 % 2] for i in range(160)])
+    found = ids_in_paths(paths, ["ab"[i // 4 % 2] for i in range(160)], [""] * 160)
     return partition(clusters_of(160, [pair for ids in found for pair in pairs_sharing(ids.keys)]))
 
 
@@ -151,11 +151,18 @@ def noise_files(root, names):
     return root
 
 
-class TestTables:
-    @pytest.fixture(scope="class")
-    def root(self, tmp_path_factory):
-        return noise_files(tmp_path_factory.mktemp("tables"), [f"{i}.png" for i in range(80)])
+def test_a_test_split_that_is_named_another_way_hides_no_ids(tmp_path):
+    names = [f"train/{k % 2}/{k % 2:05}_{k // 2:05}_{i:05}.png" for k in range(20) for i in range(3)]
+    found = inspect(noise_files(tmp_path, names + [f"test/{i % 2}/{i:05}.png" for i in range(80)]))
+    assert found["groups"] == 20 and [item["kind"] for item in found["findings"]] == ["groups"]
 
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return noise_files(tmp_path_factory.mktemp("tables"), [f"{i}.png" for i in range(80)])
+
+
+class TestTables:
     def listed(self, root, heading, value):
         rows = [f"{i}.png,{'ab'[i // 4 % 2]},{value(i)}" for i in range(80)]
         (root / "list.csv").write_text("\n".join([f"path,label,{heading}", *rows]))

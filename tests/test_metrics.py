@@ -4,6 +4,8 @@ from scipy import stats
 from sklearn import metrics as reference
 
 from convsmith import metrics
+from convsmith.engine.calibration import calibrate
+from convsmith.report.wording import score_lines
 
 
 def guesses(seed, count=300, classes=4):
@@ -76,3 +78,40 @@ def test_calibration_undoes_a_known_temperature():
     logits = 2 * rng.normal(size=(5000, 3))
     labels = (logits + rng.gumbel(size=logits.shape)).argmax(1)
     assert metrics.sharpness(4 * logits, labels) == pytest.approx(0.25, rel=0.05)
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "balanced_accuracy"])
+@pytest.mark.parametrize(("patients", "bad_share"), [(4, 0.1), (8, 0.1), (8, 0.3), (20, 0.1), (50, 0.03)])
+def test_intervals_cover_the_truth_when_a_rare_kind_of_patient_is_mostly_wrong(patients, bad_share, metric):
+    rng, groups, covered = np.random.default_rng(0), np.arange(patients).repeat(30), 0
+    labels, truth = groups % 2, 0.98 * (1 - bad_share) + 0.2 * bad_share
+    for _ in range(60):
+        right = rng.random(len(groups)) < np.where(rng.random(patients) < bad_share, 0.2, 0.98)[groups]
+        low, high = metrics.evaluate(np.eye(2)[np.where(right, labels, 1 - labels)], labels, "ab", groups)["intervals"][
+            metric
+        ]
+        covered += low <= truth <= high
+    assert covered >= 54
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "balanced_accuracy", "f1", "auc"])
+def test_the_baseline_is_the_score_of_naming_the_largest_class(metric):
+    labels = guesses(0)[1]
+    scores = metrics.evaluate(np.eye(4)[[3] * len(labels)], labels, "abcd", metric=metric)
+    assert scores["baseline"] == pytest.approx(scores[metric])
+    title, *_, warning = score_lines("Test", scores)
+    assert title[1].lower().startswith(metric.replace("_", " ").replace("f1", "macro f1")) and "no better" in warning[1]
+
+
+@pytest.mark.parametrize("balance", [0, 0.5, 1])
+def test_calibration_recovers_bayes_rule_however_classes_were_drawn(balance):
+    """Two unit Gaussians, 2 apart, of which the second has a tenth of the images."""
+    rng, shares = np.random.default_rng(0), np.array([0.9, 0.1])
+    labels = rng.choice(2, 4000, p=shares)
+    x = rng.normal(2.0 * labels)
+    likelihoods = np.c_[stats.norm.logpdf(x), stats.norm.logpdf(x, 2)]
+    logits = 0.6 * (likelihoods + (1 - balance) * np.log(shares))
+    fitted = calibrate(logits, labels, 1000 * shares, balance, "balanced_accuracy")
+    probabilities = fitted.probabilities(logits)
+    np.testing.assert_allclose(probabilities, metrics.softmax(likelihoods + np.log(shares)), atol=0.04)
+    assert np.mean((probabilities * fitted.class_weights).argmax(1) == (x > 1)) > 0.98

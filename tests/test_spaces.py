@@ -1,6 +1,7 @@
 from itertools import pairwise
 from random import Random
 
+import cv2
 import numpy as np
 import pytest
 from support import labelled, pool_of, trial_of
@@ -86,6 +87,9 @@ def test_networks_of_every_space_train_and_export_at_odd_sizes(seed, name, tmp_p
         exported = runtime.Model(folder).run(images[pool.rows[: len(outcome.logits)]])
         odds = np.exp(outcome.logits - outcome.logits.max(1, keepdims=True))
         np.testing.assert_allclose(exported, odds / odds.sum(1, keepdims=True), atol=0.01)
+        network = cv2.dnn.readNetFromONNX(str(folder / "model.onnx"))
+        network.setInput(images[pool.rows[: len(outcome.logits)]].astype(np.float32))
+        np.testing.assert_allclose(network.forward(), exported, atol=1e-3)
     assert sum(w.numel() for w in read_module(folder).parameters()) == architecture.cost(pool.problem.shape).params
     assert b"site-packages" not in (folder / "model.onnx").read_bytes()
 

@@ -27,3 +27,13 @@ def test_a_stored_run_shows_predicts_reports_and_goes_on(archive, tmp_path):
     trials, earlier = extended.show()["trials"], expected["shown"]["trials"]
     assert trials[: len(earlier)] == earlier and len(trials) > len(earlier)
     assert extended.predict(images) == list(map(str, labels))
+
+
+def test_a_run_of_format_1_keeps_its_own_splits(tmp_path):
+    shutil.unpack_archive(Path(__file__).parent / "stored/format-1.zip", tmp_path)
+    before = (tmp_path / "run/data/index.json").read_bytes()
+    convsmith.resume(tmp_path / "run", trials=1, progress=False).export(1, tmp_path / "model", progress=False)
+    with np.load(tmp_path / "run/predictions.npz") as saved:
+        assert saved["rows"].tolist() == np.flatnonzero(np.array(json.loads(before)["splits"]) == 2).tolist()
+    assert (tmp_path / "run/data/index.json").read_bytes() == before
+    assert convsmith.load(tmp_path / "model")._runtime.layout.format_version == 1

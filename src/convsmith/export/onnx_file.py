@@ -10,11 +10,11 @@ import numpy as np
 import onnxscript.optimizer
 import torch
 from onnxscript import ir
-from onnxscript import opset18 as op
 
 from convsmith.modules.predictor import Predictor
 
 OPSET = 18
+op: Any = onnxscript.opset18
 _IR_VERSION = 8  # the oldest that has the opset. torch writes its own newest, which older runtimes refuse.
 
 

@@ -6,7 +6,7 @@ An id takes many values in a class, and each value comes back. A class's name ta
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import NamedTuple
 
@@ -54,13 +54,14 @@ def _names_a_subject(column: str) -> bool:
     return bool(words) and set(words) <= _COLUMN_SUBJECTS
 
 
-def _varied(values: Iterable[tuple[str, str]], fewest: int) -> bool:
-    """Of pairs of label and value: are there this many values, and half as many in a typical image's class?"""
-    by_class = defaultdict(list)
-    for label, value in values:
-        by_class[label].append(value)
-    counts = [count for own in by_class.values() for count in [len(set(own))] * len(own)]
-    return len(set().union(*by_class.values())) >= fewest and median(counts) >= max(2, fewest / 2)
+def _varied(values: Sequence[tuple[str, str]], fewest: int) -> bool:
+    """Of pairs of label and value: are there this many values, half as many in a typical class, and none filling it?"""
+    counts, sizes = Counter(values), Counter(label for label, _ in values)
+    distinct = Counter(label for label, _ in counts)
+    if len({value for _, value in counts}) < fewest:
+        return False
+    filling = sum(count for (label, _), count in counts.items() if count > 0.75 * sizes[label])
+    return 2 * filling < len(values) and median(distinct[label] for label, _ in values) >= max(2, fewest / 2)
 
 
 def _present(labels: Sequence[str], keys: Sequence[str]) -> list[tuple[str, str]]:
@@ -90,7 +91,7 @@ def _is_stated_once(keys: Sequence[str]) -> bool:
     return bool(keys[0]) and len(stated) <= len(keys) / 1.5 and len(set(stated)) >= 0.9 * len(stated)
 
 
-def ids_in_paths(paths: Sequence[str], labels: Sequence[str]) -> Iterator[Ids]:
+def ids_in_paths(paths: Sequence[str], labels: Sequence[str], splits: Sequence[str]) -> Iterator[Ids]:
     """`labels` are the classes before any were merged. An empty path is an image with no file."""
     stems = [stem_of(path.rpartition("/")[2]) for path in paths]
     originals = [_ROBOFLOW.sub("", stem) for stem in stems]
@@ -98,7 +99,7 @@ def ids_in_paths(paths: Sequence[str], labels: Sequence[str]) -> Iterator[Ids]:
         yield Ids("Roboflow's names", [own * (own != stem) for own, stem in zip(originals, stems, strict=True)])
     folders = _folder_ids([path.split("/")[:-1] for path in paths], labels)
     yield Ids("subfolders", folders)
-    yield Ids("ids in file names", _name_ids(_fields_of(originals), labels, folders))
+    yield Ids("ids in file names", _name_ids(_fields_of(originals), labels, splits, folders))
 
 
 def _folder_ids(folders: list[list[str]], labels: Sequence[str]) -> list[str]:
@@ -145,11 +146,14 @@ def _fields_of(stems: list[str]) -> list[dict[Slot, str]]:
     return list(map(fields, chunks))
 
 
-def _name_ids(names: list[dict[Slot, str]], labels: Sequence[str], folders: list[str]) -> list[str]:
+def _name_ids(
+    names: list[dict[Slot, str]], labels: Sequence[str], splits: Sequence[str], folders: list[str]
+) -> list[str]:
     """Names go from the general to the particular, so the id is the first field that varies, unless a word says."""
     slots: dict[Slot, list[tuple[str, str]]] = defaultdict(list)
-    for label, fields in zip(labels, names, strict=True):
-        for slot, value in fields.items():
+    only_test = set(splits) == {"test"}
+    for label, split, fields in zip(labels, splits, names, strict=True):
+        for slot, value in fields.items() if split != "test" or only_test else ():  # it may be named another way
             slots[slot] += [(label, value)] * bool(value)
     varied = {slot for slot, values in slots.items() if _varied(values, _fewest_values(slot))}
     subjects = [next((tag + own[place, tag] for place, tag in own if tag in _SUBJECTS), "") for own in names]
@@ -165,16 +169,25 @@ def _name_ids(names: list[dict[Slot, str]], labels: Sequence[str], folders: list
     def keys_at(rank: int) -> list[str]:
         return [own[slots[rank]] if len(slots) > rank else "" for own, slots in zip(names, choices, strict=True)]
 
-    keys, by_class = keys_at(0), True  # a few repeats, such as `12` and `12 copy`, count only within a class
+    # Counters start again in each class and split, so a few repeats, such as `12` and `12 copy`, count only within one.
+    places = [f"{split}/{label}".lstrip("/") for split, label in zip(splits, labels, strict=True)]
     for rank in range(max(map(len, choices))):
-        values = _present(labels, keys_at(rank))
+        keys = keys_at(rank)
+        values = _present(labels, keys)
         many = rank == 0 or _varied(values, max(_FEWEST_WORDS, math.isqrt(len(names))))
-        if many and 2 * len(values) >= sum(map(bool, choices)) and _repeated_share(values) >= 0.5:
-            keys, by_class = keys_at(rank), _restart_in_each_class(values, names, labels)
+        if many and 2 * len(values) >= sum(map(bool, choices)) and _repeated_share(_present(places, keys)) >= 0.5:
+            if _restart_in_each_class(values, names, labels):
+                keys = [key and f"{_lead(own)}_{key}" for key, own in zip(keys, names, strict=True)]
             break
-    keys = [f"{label}/{key}" if key and by_class else key for label, key in zip(labels, keys, strict=True)]
-    counts = Counter(keys)
-    return [s or key * (counts[key] > 1 or not by_class) for s, key in zip(subjects, keys, strict=True)]
+    else:
+        keys = [key and f"{place}/{key}" for place, key in zip(places, keys_at(0), strict=True)]
+        counts = Counter(keys)
+        keys = [key * (counts[key] > 1) for key in keys]
+    return [subject or key for subject, key in zip(subjects, keys, strict=True)]
+
+
+def _lead(fields: dict[Slot, str]) -> str:
+    return next(filter(None, fields.values()), "")
 
 
 def _fewest_values(slot: Slot) -> int:
@@ -183,8 +196,9 @@ def _fewest_values(slot: Slot) -> int:
 
 def _restart_in_each_class(values: list[tuple[str, str]], names: list[dict[Slot, str]], labels: Sequence[str]) -> bool:
     """As in `stop_00003_00011`: the name leads with its class, and the ids after that count up from 0 or 1."""
-    leads = {(label, next(filter(None, own.values()), "")) for label, own in zip(labels, names, strict=True)}
-    if not len(leads) == len({lead for _, lead in leads}) == len(set(labels)):
+    leads = Counter(zip(labels, map(_lead, names), strict=True))
+    commonest = {label: (lead, count) for (label, lead), count in reversed(leads.most_common())}.values()
+    if len({lead for lead, _ in commonest}) < len(commonest) or 2 * sum(count for _, count in commonest) <= len(names):
         return False
     numbers = defaultdict(set)
     for label, value in values:

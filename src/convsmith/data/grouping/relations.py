@@ -103,7 +103,7 @@ def _by_pixels(samples: list[Sample], pixels: np.ndarray, labels: np.ndarray, ro
     contrast = small.std((1, 2))
     shown = contrast > 0.01 * (np.median(contrast) if len(rows) else 0) + 1e-5 * np.abs(pixels[rows, 0, 0]).max(1)
     rows, small = rows[shown], small[shown]
-    twins = find_twins(pixels, rows, small)
+    twins = find_twins(pixels, labels, rows, small)
     yield Guess("copies of one picture", twins.copies, copies=True)
     yield Guess("pictures of one scene", twins.others)
     paths = [samples[row].entry.path for row in rows]
@@ -122,6 +122,7 @@ def _by_names(samples: list[Sample]) -> tuple[list[Guess], list[Guess]]:
     entries = [sample.entry._replace(label=sample.entry.merged_from or sample.entry.label) for sample in samples]
     # Where --group-pattern has read the paths, there is nothing left in them to guess.
     paths = [e.path if isinstance(e.source, Patch) and not e.by_pattern else "" for e in entries]
-    sources = ids_in_columns(entries), ids_in_paths(paths, [entry.label for entry in entries]) if any(paths) else ()
+    labels, splits = [entry.label for entry in entries], [entry.split for entry in entries]
+    sources = ids_in_columns(entries), ids_in_paths(paths, labels, splits) if any(paths) else ()
     columns, in_paths = ([Guess(ids.source, pairs_sharing(ids.keys), ids.keys) for ids in found] for found in sources)
     return columns, in_paths

@@ -13,7 +13,7 @@ from convsmith.data.listing import Finding, natural_order
 from convsmith.data.splits import DROPPED, TEST, TRAIN, VAL, Pairs, assign, clusters_of, pairs_sharing
 from convsmith.runtime import Patch
 
-_MOST_DROPPED = 0.1  # of the training images, for a guess
+_MOST_DROPPED = 0.1  # of the training images, for all guesses together
 _LARGEST_GROUP = 0.8  # of a class: past this, a guess has found the class and not a subject
 
 
@@ -84,10 +84,12 @@ def settle(
 ) -> tuple[Grouping, list[Finding]]:
     grouping = Grouping(samples, labels, options, relations.known, relations.names)
     taken, findings, examples = [], [], []
+    known = grouping.counts.sum(0)
+    most_dropped = known[DROPPED] + _MOST_DROPPED * (known[TRAIN] + known[VAL])
     for guess in relations.guesses:
         if not _parted(guess.pairs, grouping.clusters):
             continue
-        before, grouping = grouping, _with_guess(grouping, guess)
+        before, grouping = grouping, _with_guess(grouping, guess, most_dropped)
         if joined := [pair for pair in grouping.links[len(before.links) :] if _parted([pair], before.clusters)]:
             taken.append(f"{len({grouping.clusters[a] for a, _ in joined}):,} by {guess.source}")
             examples += _shown(samples, joined[:3])
@@ -128,13 +130,14 @@ def _within(guess: Guess, parts: list[object]) -> Guess:
     return replace(guess, pairs=pairs_sharing(n and (n, p) for n, p in zip(names, parts, strict=True)), names=names)
 
 
-def _with_guess(before: Grouping, guess: Guess) -> Grouping:
+def _with_guess(before: Grouping, guess: Guess, most_dropped: float) -> Grouping:
     after = before.linked(guess.pairs, guess.names)
     parts: list[object] = [""] * len(before.labels)
     dropped = (after.counts - before.counts)[:, DROPPED].sum()
-    too_many = not guess.copies and dropped > _MOST_DROPPED * before.counts[:, [TRAIN, VAL]].sum()
+    too_many = not guess.copies and after.counts[:, DROPPED].sum() > most_dropped
     if dropped and (too_many or _starved(before, after).any()):
-        parts = [sample.entry.split or "train" for sample in before.samples]
+        kept = (before.splits != DROPPED).tolist()  # a link to a dropped image would drop more
+        parts = [(s.entry.split or "train") if own else None for s, own in zip(before.samples, kept, strict=True)]
         guess = _within(guess, parts)
         after = before.linked(guess.pairs, guess.names)
     while (starved := _starved(before, after)).any():

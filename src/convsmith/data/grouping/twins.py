@@ -21,8 +21,10 @@ _TRIES = 3  # candidates an image, in each round
 _ROUNDS = 12
 # A pair's evidence is the log of how many times closer it is than its look-alikes, times the root of the number of
 # pixels with detail. As with a false discovery rate, less is needed in a set where twins have proved common.
-_LIKELY, _CLEAR, _CERTAIN = 48, 72, 110
+_LIKELY, _CLEAR = 48, 72
 _COMMON = 0.02  # of the images
+_SAME_PICTURE = 0.975  # agreement
+_MOST_CONFLICTS = 0.03  # copies keep their labels, so with more conflicts than this the twins are only siblings
 
 
 class Twins(NamedTuple):
@@ -30,14 +32,16 @@ class Twins(NamedTuple):
     others: Pairs
 
 
-def find_twins(pixels: np.ndarray, rows: np.ndarray, small: np.ndarray) -> Twins:
+def find_twins(pixels: np.ndarray, labels: np.ndarray, rows: np.ndarray, small: np.ndarray) -> Twins:
     """Among `rows`, which hold no exact duplicates. `small` has a thumbnail for each of them."""
     if len(rows) <= _CONTROLS + 1:
         return Twins([], [])
-    pairs, evidence = _Finder(pixels, rows, small).pairs()
-    least = _LIKELY if len(np.unique(pairs[evidence > _CLEAR])) > _COMMON * len(rows) else _CLEAR
-    parts = (rows[np.sort(pairs[kept])] for kept in (evidence > _CERTAIN, (evidence > least) & (evidence <= _CERTAIN)))
-    return Twins(*([(a, b) for a, b in part.tolist()] for part in parts))
+    places, scores, evidence = _Finder(pixels, rows, small).pairs()
+    pairs, clear = rows[np.sort(places)], evidence > _CLEAR
+    linked = clear | (len(np.unique(pairs[clear])) > _COMMON * len(rows))
+    conflicts = np.count_nonzero(np.diff(labels[pairs[clear]]))
+    copies = clear & ((scores > _SAME_PICTURE) | (conflicts <= _MOST_CONFLICTS * clear.sum()))
+    return Twins(*([(a, b) for a, b in pairs[kept].tolist()] for kept in (copies, linked & ~copies)))
 
 
 class _Finder:
@@ -48,23 +52,23 @@ class _Finder:
         self._controls, self._crowd_cosines = crowds[:, -_CONTROLS:], cosines[:, -1]
         self._control_scores = np.full(len(rows), np.nan, np.float32)
 
-    def pairs(self) -> tuple[np.ndarray, np.ndarray]:
-        """Places in `rows`, and their evidence. Clusters grow by their nearest outsiders, so many copies all link."""
-        found, found_evidence, tried = np.empty((0, 2), int), np.empty(0), np.empty(0, int)
+    def pairs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Places in `rows`, agreement and evidence. Clusters grow by their nearest outsiders, so all copies link."""
+        found, measures, tried = np.empty((0, 2), int), np.empty((2, 0)), np.empty(0, int)
         growing = clusters = np.arange(len(self._rows))
         for _ in range(_ROUNDS):
             images, views, partners = self._candidates(self._index.nearest(growing, clusters))
             keys = np.minimum(images, partners) * len(self._rows) + np.maximum(images, partners)
             keys, firsts = np.unique(keys, return_index=True)
             new, tried = firsts[~np.isin(keys, tried)], np.union1d(tried, keys)
-            evidence = self._evidence(images[new], partners[new], VIEWS[views[new]])
-            if not len(new := new[evidence > _LIKELY]):
+            measured = self._measured(images[new], partners[new], VIEWS[views[new]])
+            if not len(new := new[measured[1] > _LIKELY]):
                 break
             found = np.concatenate([found, np.stack([images[new], partners[new]], 1)])
-            found_evidence = np.concatenate([found_evidence, evidence[evidence > _LIKELY]])
+            measures = np.concatenate([measures, measured[:, measured[1] > _LIKELY]], 1)
             clusters = clusters_of(len(self._rows), found)
             growing = np.flatnonzero(np.isin(clusters, clusters[images[new]]))
-        return found, found_evidence
+        return found, measures[0], measures[1]
 
     def _candidates(self, matches: Matches) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         images, views, partners, cosines = matches
@@ -78,13 +82,14 @@ class _Finder:
         kept = ranked[np.arange(len(ranked)) - images[ranked].searchsorted(images[ranked]) < _TRIES]
         return images[kept], views[kept], partners[kept]
 
-    def _evidence(self, images: np.ndarray, partners: np.ndarray, warps: np.ndarray) -> np.ndarray:
+    def _measured(self, images: np.ndarray, partners: np.ndarray, warps: np.ndarray) -> np.ndarray:
+        """Two rows: the pairs' agreement, and their evidence."""
         scores, cover = self._compared(images, partners, warps)
         weight, mismatch = self._side * np.sqrt(cover), np.maximum(1 - scores, 1e-5)
         hopeful = (scores > _LEAST_AGREEMENT) & (-weight * np.log(mismatch) > _LIKELY)
         controls = np.ones(len(scores))
         controls[hopeful] = np.maximum(*(self._look_alike_scores(side[hopeful]) for side in (images, partners)))
-        return weight * np.log(np.maximum(1 - controls, 1e-5) / mismatch)
+        return np.stack([scores, weight * np.log(np.maximum(1 - controls, 1e-5) / mismatch)])
 
     def _look_alike_scores(self, images: np.ndarray) -> np.ndarray:
         unknown = np.unique(images[np.isnan(self._control_scores[images])])
