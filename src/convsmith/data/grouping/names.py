@@ -176,7 +176,7 @@ def _name_ids(
         values = _present(labels, keys)
         many = rank == 0 or _varied(values, max(_FEWEST_WORDS, math.isqrt(len(names))))
         if many and 2 * len(values) >= sum(map(bool, choices)) and _repeated_share(_present(places, keys)) >= 0.5:
-            if _restart_in_each_class(values, names, labels):
+            if _restart_in_each_class(values, [own for own, key in zip(names, keys, strict=True) if key]):
                 keys = [key and f"{_lead(own)}_{key}" for key, own in zip(keys, names, strict=True)]
             break
     else:
@@ -194,9 +194,9 @@ def _fewest_values(slot: Slot) -> int:
     return _FEWEST_WORDS if slot == _WORDS else _MOST_VARIANTS + 1 if slot[1] in _VARIANTS else _FEWEST_NUMBERS
 
 
-def _restart_in_each_class(values: list[tuple[str, str]], names: list[dict[Slot, str]], labels: Sequence[str]) -> bool:
+def _restart_in_each_class(values: list[tuple[str, str]], names: list[dict[Slot, str]]) -> bool:
     """As in `stop_00003_00011`: the name leads with its class, and the ids after that count up from 0 or 1."""
-    leads = Counter(zip(labels, map(_lead, names), strict=True))
+    leads = Counter((label, _lead(own)) for (label, _), own in zip(values, names, strict=True))
     commonest = {label: (lead, count) for (label, lead), count in reversed(leads.most_common())}.values()
     if len({lead for lead, _ in commonest}) < len(commonest) or 2 * sum(count for _, count in commonest) <= len(names):
         return False
