@@ -19,7 +19,7 @@ from convsmith.core.layers import Shape
 from convsmith.core.trial import Fidelity, Result, Trial
 from convsmith.core.work import Assignment, Outcome, Problem
 from convsmith.engine.dispatch import Dispatcher
-from convsmith.engine.ledger import Ledger
+from convsmith.engine.history import TrialHistory
 from convsmith.engine.presets import configure
 from convsmith.engine.progress import Clock, Listener
 from convsmith.engine.proposer import Proposer, as_proposed
@@ -28,8 +28,8 @@ from convsmith.spaces.papers import QPaperSpace
 from convsmith.spaces.staged import ModernSpace
 from convsmith.store import Store
 from convsmith.strategies import strategy_named
-from convsmith.workers.crew import Crew
 from convsmith.workers.local import LocalWorker
+from convsmith.workers.pool import WorkerPool
 from convsmith.workers.tasks import Task
 
 CIFAR = Problem(Shape(3, 32, 32), 10)
@@ -60,18 +60,26 @@ def sleepers(space, trials, workers, seconds, **options):
 
     with (
         tempfile.TemporaryDirectory(dir=HERE) as folder,
-        Crew([LocalWorker("", 1) for _ in range(workers)], Task("engine:made_up_score", ({},))) as crew,
+        WorkerPool([LocalWorker("", 1) for _ in range(workers)], Task("engine:made_up_score", ({},))) as worker_pool,
     ):
         time.sleep(0.3 * workers)  # until all have started
-        ledger, clock = Ledger(Store.create(Path(folder))), Clock(time.monotonic())
+        history, clock = TrialHistory(Store.create(Path(folder))), Clock(time.monotonic())
         assign = lambda trial: Assignment(trial, 0, "accuracy")  # noqa: E731
         dispatcher = Dispatcher(
-            ledger, crew, seconds, clock, Round(0, 0, None, trials), Listener(), assign, lambda _: 10, "engine:sleep"
+            history,
+            worker_pool,
+            seconds,
+            clock,
+            Round(0, 0, None, trials),
+            Listener(),
+            assign,
+            lambda _: 10,
+            "engine:sleep",
         )
         last_ask = []
         dispatcher.run("find", lambda: next_trial() or last_ask.append(clock()), on_result=proposer.tell)
         # Busy until the last trial is handed out: after that there is nothing left to give.
-        spans = [(trial.ended - trial.result.seconds, trial.ended) for trial in ledger.trials.values()]
+        spans = [(trial.ended - trial.result.seconds, trial.ended) for trial in history.trials.values()]
         busy = sum(max(0, min(end, last_ask[0]) - start) for start, end in spans) / workers / last_ask[0]
         return {
             "results_a_second": trials / clock(),
@@ -136,7 +144,7 @@ def kills(count=30):
     found = [trial for trial in kept.values() if trial["stage"] == "find"]
     distinct = len({trial["architecture"] for trial in found})
     return {
-        "sittings_with_results": productive,
+        "invocations_with_results": productive,
         "trials": len(found),
         "distinct": distinct,
         "failed": sum("error" in t for t in found),

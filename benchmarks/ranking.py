@@ -42,19 +42,22 @@ CHANGES = (
 SECONDS, FINISHED_SECONDS, FINISHED_MACS = 5, 45, 24e6
 
 
-def merit(pool, network, epochs, seconds, mirror=False):
+def merit(data, network, epochs, seconds, mirror=False):
     from convsmith.training.trial import run_trial
 
-    recipe, fidelity = Recipe(batch=64, mirror=mirror).model_dump(), Fidelity(epochs, seconds, averaged_views=True)
+    recipe, fidelity = (
+        Recipe(batch=64, mirror=mirror).model_dump(),
+        Fidelity(epochs, seconds, test_time_augmentation=True),
+    )
     trial = Trial("find", str(network), recipe, fidelity, 0, 0, 0)
-    return run_trial(pool, Assignment(trial, 0, "accuracy", pause_after=1e9)).result.merit
+    return run_trial(data, Assignment(trial, 0, "accuracy", pause_after=1e9)).result.merit
 
 
-def merits(pool, changes):
-    space, costs = ModernSpace(pool.problem), Costs(Machine(training_macs=1), 1, 0, 0)
+def merits(data, changes):
+    space, costs = ModernSpace(data.problem), Costs(Machine(training_macs=1), 1, 0, 0)
 
     def cost(network):
-        return 1 / costs.images_per_second(network, network.cost(pool.problem.shape).macs, False)
+        return 1 / costs.images_per_second(network, network.cost(data.problem.shape).macs, False)
 
     first, network = (space.complete(answers).candidate.architecture for answers in (FIRST, FIRST | changes))
     wide = min((network.widened(tenths / 10) for tenths in range(5, 60)), key=lambda w: abs(cost(w) - FINISHED_MACS))
@@ -65,7 +68,7 @@ def merits(pool, changes):
         "finished": (wide, 100, FINISHED_SECONDS, True),
     }
     return {
-        name: saved("ranking", partial(merit, pool, *way), way=name, network=str(network)) for name, way in ways.items()
+        name: saved("ranking", partial(merit, data, *way), way=name, network=str(network)) for name, way in ways.items()
     }
 
 
@@ -74,8 +77,10 @@ def main():
     parser.add_argument("data")
     os.environ["OMP_NUM_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor() as processes:
-        pool = prepare(parser.parse_args().data, DataOptions(test_fraction=0, val_fraction=0.25), Path(folder)).pool(0)
-        rows = list(processes.map(partial(merits, pool), CHANGES))
+        data = prepare(
+            parser.parse_args().data, DataOptions(test_fraction=0, val_fraction=0.25), Path(folder)
+        ).training_data(0)
+        rows = list(processes.map(partial(merits, data), CHANGES))
     finished, table = [row.pop("finished") for row in rows], []
     for way in rows[0]:
         short = [row[way] for row in rows]

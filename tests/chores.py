@@ -26,10 +26,10 @@ def misbehave(how):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def scripted_trial(pool, job):
-    """`pool` is a folder here. The architecture's text says what to do, and whether only once."""
+def scripted_trial(data, job):
+    """`data` is a folder here. The architecture's text says what to do, and whether only once."""
     how, _, once = job.trial.architecture.partition(" ")
-    with Path(pool, f"{job.trial.id}.log").open("a") as log:
+    with Path(data, f"{job.trial.id}.log").open("a") as log:
         first = not log.tell()
         print(job.trial.recipe["batch"], file=log)
     if how != "fine" and (first or not once):

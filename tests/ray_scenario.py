@@ -20,8 +20,8 @@ second = cluster.add_node(num_cpus=1, object_store_memory=10**8)
 send = ours.RayWorker._sent
 
 
-def watched(worker, pool):
-    sent = send(worker, pool)
+def watched(worker, data):
+    sent = send(worker, data)
     seen["nodes"].add(sent.path)
     return sent
 

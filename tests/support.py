@@ -78,8 +78,8 @@ def finding(found, kind):
     return next((item for item in found["findings"] if item["kind"] == kind), None)
 
 
-def pool_of(folder, images, labels):
-    return prepare(Arrays(images, labels), DataOptions(test_fraction=0), folder).pool(0)
+def training_data_of(folder, images, labels):
+    return prepare(Arrays(images, labels), DataOptions(test_fraction=0), folder).training_data(0)
 
 
 def trial_of(architecture, fidelity=None, **recipe):

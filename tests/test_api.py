@@ -16,8 +16,8 @@ from support import QUICK, class_folders, labelled, save
 import convsmith
 from convsmith.core.layers import Dense
 from convsmith.core.work import Machine
+from convsmith.engine.resources import Resources
 from convsmith.engine.session import Session
-from convsmith.engine.staffing import Staff
 
 
 class Perceptrons(convsmith.NetworkSpace):
@@ -108,10 +108,10 @@ def test_a_network_that_is_slower_than_estimated_is_narrowed_until_it_meets_the_
     def on_that_machine(session, function, members, *arguments):
         if function == "write_model":
             exported(session, function, members, *arguments)
-        return sum(member.trial.macs * len(member.trial.views) for member in members) / 5e6
+        return sum(member.trial.macs * len(member.trial.test_time_flips) for member in members) / 5e6
 
     monkeypatch.setattr(Session, "_exported", on_that_machine)
-    monkeypatch.setattr(Staff, "machine", lambda staff: Machine())
+    monkeypatch.setattr(Resources, "machine", lambda resources: Machine())
     run = convsmith.search(labelled(), tmp_path, max_latency="0.4ms", progress=False, **QUICK)
     assert 0.1 < run.best["latency_ms"] <= 0.4 and run.best["test"]["accuracy"] == 1
     with pytest.raises(convsmith.InputError, match="--max-latency"):

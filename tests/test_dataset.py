@@ -170,10 +170,10 @@ class TestArrays:
         images = images * np.float32([1, 100, 0.01])
         parts = [arrays.Arrays(images[:40], labels[:40]), arrays.Arrays(images[40:] + 1e4, labels[40:], None, "test")]
         dataset = prepare(parts, DataOptions(), tmp_path)
-        pool, train = dataset.pool(0), images[dataset.rows(TRAIN)].astype(float)
-        assert pool.problem.mean == pytest.approx(train.mean((0, 1, 2)))
-        assert pool.problem.std == pytest.approx(train.std((0, 1, 2)))
-        assert sorted(pool.rows) == list(range(40))
+        data, train = dataset.training_data(0), images[dataset.rows(TRAIN)].astype(float)
+        assert data.problem.mean == pytest.approx(train.mean((0, 1, 2)))
+        assert data.problem.std == pytest.approx(train.std((0, 1, 2)))
+        assert sorted(data.rows) == list(range(40))
 
 
 class TestSplits:

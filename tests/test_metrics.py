@@ -77,7 +77,7 @@ def test_calibration_undoes_a_known_temperature():
     rng = np.random.default_rng(0)
     logits = 2 * rng.normal(size=(5000, 3))
     labels = (logits + rng.gumbel(size=logits.shape)).argmax(1)
-    assert metrics.sharpness(4 * logits, labels) == pytest.approx(0.25, rel=0.05)
+    assert metrics.inverse_temperature(4 * logits, labels) == pytest.approx(0.25, rel=0.05)
 
 
 @pytest.mark.parametrize("metric", ["accuracy", "balanced_accuracy"])

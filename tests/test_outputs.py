@@ -10,15 +10,15 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image
-from support import QUICK, labelled, pool_of, save, trial_of
+from support import QUICK, labelled, save, training_data_of, trial_of
 
 import convsmith
 from convsmith import Architecture, InputError, runtime
 from convsmith.core.trial import Fidelity
 from convsmith.core.work import Member
-from convsmith.engine import ledger
+from convsmith.engine import history
+from convsmith.engine.context import PlanningContext
 from convsmith.engine.session import Session
-from convsmith.engine.setting import Setting
 from convsmith.export.folder import write_model
 
 OPTIONS = QUICK | {"trials": 1, "progress": False}
@@ -103,11 +103,16 @@ def test_a_winner_that_cannot_be_widened_is_finished_as_it_is(tmp_path):
 
 
 def test_a_trials_seconds_are_those_of_all_its_stretches(tmp_path, monkeypatch):
-    stretches, assignment, charge, close = [], Setting.assignment, ledger.Ledger.charge, ledger.Ledger.close
-    monkeypatch.setattr(Setting, "assignment", lambda *given: replace(assignment(*given), pause_after=0))
-    monkeypatch.setattr(ledger.Ledger, "charge", lambda *given: stretches.append(given[2]) or charge(*given))
+    stretches, assignment, charge, close = (
+        [],
+        PlanningContext.assignment,
+        history.TrialHistory.charge,
+        history.TrialHistory.close,
+    )
+    monkeypatch.setattr(PlanningContext, "assignment", lambda *given: replace(assignment(*given), pause_after=0))
+    monkeypatch.setattr(history.TrialHistory, "charge", lambda *given: stretches.append(given[2]) or charge(*given))
     monkeypatch.setattr(
-        ledger.Ledger, "close", lambda *given: stretches.append(given[2].result.seconds) or close(*given)
+        history.TrialHistory, "close", lambda *given: stretches.append(given[2].result.seconds) or close(*given)
     )
     plan = QUICK["plan"] | {"finish_epochs": 5}
     trials = convsmith.search(labelled(), tmp_path, **OPTIONS | {"plan": plan}).show()["trials"]
@@ -125,9 +130,13 @@ def test_a_second_fit_keeps_the_first_run(tmp_path):
 @pytest.mark.parametrize("backbone", ["mobilenetv3,3", "convnext_atto,2", "dinov2_small,6"])
 def test_backbones_export_to_one_file_that_opencv_runs(tmp_path, backbone):
     images, labels = labelled(5)
-    trial = trial_of(f"Resize(56,56) Pretrained({backbone}) Softmax(2)", Fidelity(1, averaged_views=True), mirror=True)
+    trial = trial_of(
+        f"Resize(56,56) Pretrained({backbone}) Softmax(2)", Fidelity(1, test_time_augmentation=True), mirror=True
+    )
     about = {"classes": ["0", "1"], "preprocessing": vars(runtime.Layout(12, 12, 3))}
-    write_model(pool_of(tmp_path / "data", images, labels), [Member(trial, None, 30.0)], about, tmp_path / "model")
+    write_model(
+        training_data_of(tmp_path / "data", images, labels), [Member(trial, None, 30.0)], about, tmp_path / "model"
+    )
     assert len(list((tmp_path / "model").iterdir())) == 4 and onnx.load(tmp_path / "model/model.onnx").ir_version == 8
     network = cv2.dnn.readNetFromONNX(str(tmp_path / "model/model.onnx"))
     network.setInput(images[:3].astype(np.float32))

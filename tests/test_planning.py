@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import labelled, pool_of, trial_of
+from support import labelled, training_data_of, trial_of
 
 from convsmith import Architecture
 from convsmith.core.config import Config
@@ -14,11 +14,11 @@ from convsmith.core.trial import Result
 from convsmith.core.work import Machine, Outcome, Problem
 from convsmith.engine import standings
 from convsmith.engine.choosing import combined
+from convsmith.engine.context import PlanningContext
 from convsmith.engine.costs import Costs
 from convsmith.engine.finishing import Finisher
-from convsmith.engine.ledger import Ledger
+from convsmith.engine.history import TrialHistory
 from convsmith.engine.recipes import recipe_for
-from convsmith.engine.setting import Setting
 from convsmith.engine.sizing import widest
 from convsmith.engine.teaching import teacher_for
 from convsmith.spaces.networks import Candidate
@@ -64,46 +64,46 @@ def test_a_widened_network_keeps_its_limit_and_uses_most_of_it(space):
 @pytest.mark.parametrize(("scored_on", "start_wins"), [(100, True), (10_000, False)])
 def test_the_strong_start_is_beaten_only_by_more_than_a_standard_error(tmp_path, scored_on, start_wins):
     """A lead of 2 points at 82% is half a standard error on 100 images, and five on 10,000."""
-    ledger = Ledger(Store.create(tmp_path))
+    history = TrialHistory(Store.create(tmp_path))
     start, other = (
-        ledger.close(ledger.add(trial_of(text)), Outcome(Result("done", merit, merit, scored_on)), 0)
+        history.close(history.add(trial_of(text)), Outcome(Result("done", merit, merit, scored_on)), 0)
         for text, merit in ((TWO_STAGES, 0.8), ("Softmax(2)", 0.82))
     )
-    assert standings.winners(ledger, 0, True, start) == [start if start_wins else other]
-    assert standings.winners(ledger, 0, True, None) == [other]
+    assert standings.winners(history, 0, True, start) == [start if start_wins else other]
+    assert standings.winners(history, 0, True, None) == [other]
 
 
 @pytest.mark.parametrize(("transformer_merit", "spare_ids"), [(0.7, [2, 1]), (0.95, [1])])
 def test_a_beaten_transformer_and_a_network_from_scratch_get_the_spare_time(tmp_path, transformer_merit, spare_ids):
-    ledger = Ledger(Store.create(tmp_path))
+    history = TrialHistory(Store.create(tmp_path))
     texts = TWO_STAGES, "Pretrained(dinov2_small,12) Softmax(2)", "Pretrained(mobilenetv3,4) Softmax(2)"
     for text, merit in zip(texts, (0.5, transformer_merit, 0.92), strict=True):
-        ledger.close(ledger.add(trial_of(text, unfreeze=0)), Outcome(Result("done", merit, merit, 40)), 0)
-    assert [trial.id for trial in standings.spares(ledger, standings.winners(ledger, 0, True, None))] == spare_ids
+        history.close(history.add(trial_of(text, unfreeze=0)), Outcome(Result("done", merit, merit, 40)), 0)
+    assert [trial.id for trial in standings.spares(history, standings.winners(history, 0, True, None))] == spare_ids
 
 
-def setting_of(folder, backbones=(), **options):
-    pool = pool_of(folder, *labelled(100))
-    return Setting(Config(**options), "accuracy", pool, Costs(Machine(), 2, 0, 432), backbones, 2, 1, 2, True)
+def context_of(folder, backbones=(), **options):
+    data = training_data_of(folder, *labelled(100))
+    return PlanningContext(Config(**options), "accuracy", data, Costs(Machine(), 2, 0, 432), backbones, 2, 1, 2, True)
 
 
 def test_only_the_first_member_of_an_unchanged_network_starts_from_its_weights(tmp_path):
-    setting = setting_of(tmp_path)
+    context = context_of(tmp_path)
 
     def carried(text):
         leader = trial_of(text)
-        leader = replace(leader, id=7, params=Architecture.parse(text).cost(setting.pool.problem.shape).params)
-        members = Finisher(setting, [], True, {"scratch": leader}).plan([leader], 600, 3)
-        return [member.fidelity.carried_from for member in members]
+        leader = replace(leader, id=7, params=Architecture.parse(text).cost(context.data.problem.shape).params)
+        members = Finisher(context, [], True, {"scratch": leader}).plan([leader], 600, 3)
+        return [member.fidelity.warm_start for member in members]
 
     assert carried("Dense(8) Softmax(2)") == [7, None, None]
     assert carried(TWO_STAGES) == [None] * 3  # it is widened
 
 
 def test_with_time_for_two_networks_the_strong_start_partners_the_winner(tmp_path):
-    setting = setting_of(tmp_path)
+    context = context_of(tmp_path)
     start, winner = (replace(trial_of(f"Dense({units}) Softmax(2)"), id=units, params=4000) for units in (8, 9))
-    finisher = Finisher(setting, [], True, {}, start=start)
+    finisher = Finisher(context, [], True, {}, start=start)
     assert [member.parent for member in finisher.plan([winner], 600, 3)] == [9, 8, 9]
     assert [member.parent for member in finisher.plan([winner], 0.5, 3)] == [9]
     assert [member.parent for member in finisher.plan([start], 600, 2)] == [8, 8]
@@ -118,7 +118,7 @@ def test_when_time_is_short_only_those_that_may_win_are_finished(tmp_path, froze
     scratch = replace(trial_of("Dense(8) Softmax(2)"), id=1, params=4000, result=Result("done", 0.9, 0.9, 10_000))
     frozen = trial_of("Resize(56,56) Pretrained(dinov2_small,12) Softmax(2)", unfreeze=0)
     frozen = replace(frozen, id=2, result=Result("done", frozen_merit, frozen_merit, 10_000))
-    members = Finisher(setting_of(tmp_path), [], True, {}).plan([scratch, frozen], seconds, 2)
+    members = Finisher(context_of(tmp_path), [], True, {}).plan([scratch, frozen], seconds, 2)
     assert sorted({member.parent for member in members}) == finished
 
 
@@ -127,32 +127,32 @@ def test_a_frozen_backbone_moves_up_in_size_only_while_it_is_ahead(tmp_path, scr
     scratch = replace(trial_of(TWO_STAGES), result=Result("done", scratch_merit, scratch_merit, 100))
     frozen = trial_of("Resize(56,56) Pretrained(dinov2_small,12) Softmax(2)", unfreeze=0)
     frozen = replace(frozen, decided={"unfreeze": 0}, result=Result("done", 0.9, 0.9, 100))
-    finisher = Finisher(setting_of(tmp_path, ("dinov2_small", "dinov2_base")), [], True, {"scratch": scratch})
+    finisher = Finisher(context_of(tmp_path, ("dinov2_small", "dinov2_base")), [], True, {"scratch": scratch})
     assert finisher.plan([frozen], 1e4, 1)[0].architecture == f"Resize(168,168) Pretrained({backbone},12) Softmax(2)"
 
 
 def test_a_family_has_its_say_by_the_error_of_its_average(tmp_path):
     """Three networks are equally noisy. The noise of the two from scratch cancels, so that family is never wrong."""
-    setting, ledger = setting_of(tmp_path / "data"), Ledger(Store.create(tmp_path))
-    truth = np.eye(2)[setting.pool.labels[: setting.val_images]]
+    context, history = context_of(tmp_path / "data"), TrialHistory(Store.create(tmp_path))
+    truth = np.eye(2)[context.data.labels[: context.val_images]]
     noise = np.random.default_rng(0).normal(size=truth.shape)
     trials = [
-        ledger.close(
-            ledger.add(replace(trial_of(text, unfreeze=0), stage="finish")),
+        history.close(
+            history.add(replace(trial_of(text, unfreeze=0), stage="finish")),
             Outcome(Result("done", 0.75, 0.75), truth + sign * noise, b"weights"),
             0,
         )
         for text, sign in ((TWO_STAGES, 1), (TWO_STAGES, -1), ("Pretrained(resnet18,3) Softmax(2)", 1))
     ]
-    choice = combined(trials, ledger, setting)
+    choice = combined(trials, history, context)
     assert choice.scales[2] < choice.scales[0] / 10 and (choice.probabilities.round() == truth).all()
 
 
 def test_more_time_gives_a_larger_teacher_and_too_little_none(tmp_path):
-    setting = setting_of(tmp_path, ("dinov2_small", "dinov2_base"), max_params=1000)
-    assert teacher_for(setting, 1) is None and teacher_for(replace(setting, backbones=()), 1e4) is None
-    assert teacher_for(setting, 20).architecture == "Resize(98,98) Pretrained(dinov2_small,12) Softmax(2)"
-    assert teacher_for(setting, 1e4).architecture == "Resize(168,168) Pretrained(dinov2_base,12) Softmax(2)"
+    context = context_of(tmp_path, ("dinov2_small", "dinov2_base"), max_params=1000)
+    assert teacher_for(context, 1) is None and teacher_for(replace(context, backbones=()), 1e4) is None
+    assert teacher_for(context, 20).architecture == "Resize(98,98) Pretrained(dinov2_small,12) Softmax(2)"
+    assert teacher_for(context, 1e4).architecture == "Resize(168,168) Pretrained(dinov2_base,12) Softmax(2)"
 
 
 @pytest.mark.parametrize(

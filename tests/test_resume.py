@@ -14,7 +14,7 @@ import pytest
 from support import COMMAND, QUICK, class_folders, cli
 
 import convsmith
-from convsmith.engine import ledger
+from convsmith.engine import history
 
 SETTINGS = """
 trials = 30
@@ -82,7 +82,7 @@ def test_a_full_disk_changed_data_and_the_same_trials_in_the_end(tmp_path, monke
     options = QUICK | {"trials": 6, "progress": False}
     undisturbed = convsmith.search(data, tmp_path / "first", **options).show()
 
-    close = ledger.Ledger.close
+    close = history.TrialHistory.close
 
     def until_full(self, trial, *arguments):
         if trial.id == 5:
@@ -90,7 +90,7 @@ def test_a_full_disk_changed_data_and_the_same_trials_in_the_end(tmp_path, monke
         return close(self, trial, *arguments)
 
     with monkeypatch.context() as patch, pytest.raises(convsmith.RunError, match=r"disk is full.*resume"):  # noqa: PT012
-        patch.setattr(ledger.Ledger, "close", until_full)
+        patch.setattr(history.TrialHistory, "close", until_full)
         convsmith.search(data, tmp_path / "run", **options)
     shutil.copy(data / "red/r0.png", data / "green/g0.png")
     assert "changed since this run began: green/g0.png" in cli("resume", tmp_path / "run", status=2).stderr

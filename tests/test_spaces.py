@@ -4,7 +4,7 @@ from random import Random
 import cv2
 import numpy as np
 import pytest
-from support import labelled, pool_of, trial_of
+from support import labelled, training_data_of, trial_of
 
 from convsmith import Architecture, InputError, Range, runtime
 from convsmith.core import layers as L
@@ -73,24 +73,24 @@ def test_networks_of_every_space_train_and_export_at_odd_sizes(seed, name, tmp_p
     rng = Random(seed)
     size = rng.choice([5, 9, 17]), rng.choice([7, 11, 21])
     images, labels = labelled(6, size=size)
-    pool = pool_of(tmp_path / "data", images, labels)
-    space = space_named(name, pool.problem, layers={"filters": [8, 12]})
+    data = training_data_of(tmp_path / "data", images, labels)
+    space = space_named(name, data.problem, layers={"filters": [8, 12]})
     for attempt in range(2):
         architecture = space.complete({"stages": 2, "width": 8}, rng).candidate.architecture
         trial = trial_of(
-            architecture, Fidelity(1, least_steps=1, averaged_views=True), mirror=True, precision="float32"
+            architecture, Fidelity(1, least_steps=1, test_time_augmentation=True), mirror=True, precision="float32"
         )
-        outcome = run_trial(pool, Assignment(trial, seed, "accuracy"))
+        outcome = run_trial(data, Assignment(trial, seed, "accuracy"))
         (tmp_path / "weights").write_bytes(outcome.weights)
         about = {"classes": ["0", "1"], "preprocessing": vars(runtime.Layout(*size, 3))}
-        write_model(pool, [Member(trial, str(tmp_path / "weights"))], about, folder := tmp_path / f"model{attempt}")
-        exported = runtime.Model(folder).run(images[pool.rows[: len(outcome.logits)]])
+        write_model(data, [Member(trial, str(tmp_path / "weights"))], about, folder := tmp_path / f"model{attempt}")
+        exported = runtime.Model(folder).run(images[data.rows[: len(outcome.logits)]])
         odds = np.exp(outcome.logits - outcome.logits.max(1, keepdims=True))
         np.testing.assert_allclose(exported, odds / odds.sum(1, keepdims=True), atol=0.01)
         network = cv2.dnn.readNetFromONNX(str(folder / "model.onnx"))
-        network.setInput(images[pool.rows[: len(outcome.logits)]].astype(np.float32))
+        network.setInput(images[data.rows[: len(outcome.logits)]].astype(np.float32))
         np.testing.assert_allclose(network.forward(), exported, atol=1e-3)
-    assert sum(w.numel() for w in read_module(folder).parameters()) == architecture.cost(pool.problem.shape).params
+    assert sum(w.numel() for w in read_module(folder).parameters()) == architecture.cost(data.problem.shape).params
     assert b"site-packages" not in (folder / "model.onnx").read_bytes()
 
 

@@ -5,13 +5,13 @@ import pytest
 import torch
 from safetensors.torch import load
 from sklearn.decomposition import PCA
-from support import labelled, pool_of, trial_of
+from support import labelled, training_data_of, trial_of
 
 from convsmith.core.architecture import Architecture
 from convsmith.core.layers import Shape
 from convsmith.core.recipe import Recipe
 from convsmith.core.trial import Fidelity
-from convsmith.core.work import Assignment, Lesson, Problem
+from convsmith.core.work import Assignment, Problem, TeacherFeatures
 from convsmith.engine.presets import configure
 from convsmith.modules.network import Network
 from convsmith.training.augment import augment
@@ -25,37 +25,37 @@ SMALL = "Unit(8,3,1,2) Unit(16,3,1,2) GlobalMax Softmax(2)"
 
 
 @pytest.fixture(scope="module")
-def pool(tmp_path_factory):
-    return pool_of(tmp_path_factory.mktemp("pool"), *labelled(40))
+def training_data(tmp_path_factory):
+    return training_data_of(tmp_path_factory.mktemp("data"), *labelled(40))
 
 
 @pytest.fixture(scope="module")
 def noise(tmp_path_factory):
     images = np.random.default_rng(0).integers(256, size=(3000, 6, 6), dtype=np.uint8)
-    return pool_of(tmp_path_factory.mktemp("noise"), images, np.arange(3000) % 2)
+    return training_data_of(tmp_path_factory.mktemp("noise"), images, np.arange(3000) % 2)
 
 
-def trainer_of(pool, trial):
-    return Trainer(pool, Assignment(trial, 0, "accuracy"), np.flatnonzero(pool.folds), np.flatnonzero(pool.folds == 0))
+def trainer_of(data, trial):
+    return Trainer(data, Assignment(trial, 0, "accuracy"), np.flatnonzero(data.folds), np.flatnonzero(data.folds == 0))
 
 
-def test_the_q_papers_recipe_is_a_plain_adam_loop(pool):
+def test_the_q_papers_recipe_is_a_plain_adam_loop(data):
     recipe = configure({"preset": "qpaper"}).recipe.model_dump() | {"precision": "float32"}
-    trainer = trainer_of(pool, trial_of("Conv(4,3,1) Pool(2,2) Softmax(2)", Fidelity(10), **recipe))
+    trainer = trainer_of(data, trial_of("Conv(4,3,1) Pool(2,2) Softmax(2)", Fidelity(10), **recipe))
     weights = [weight.detach().clone().requires_grad_() for weight in trainer.network.parameters()]
     assert (
         weights[0].abs().max() <= (6 / (27 + 36)) ** 0.5 < 1.1 * weights[0].abs().max() and not weights[1].any()
     )  # Xavier
     trainer.run(None, np.inf)
 
-    pixels = np.load(pool.path)[pool.rows[trainer.train]]
-    images = torch.tensor((pixels - pool.problem.mean) / pool.problem.std).float().permute(0, 3, 1, 2)
+    pixels = np.load(data.path)[data.rows[trainer.train]]
+    images = torch.tensor((pixels - data.problem.mean) / data.problem.std).float().permute(0, 3, 1, 2)
     adam = torch.optim.Adam(weights, 1e-4, (0.9, 0.999), 1e-8)
     for _ in range(10):  # an epoch is one batch here
         hidden = torch.max_pool2d(torch.conv2d(images, *weights[:2], padding=1).relu(), 2)
         logits = hidden.permute(0, 2, 3, 1).flatten(1) @ weights[2].T + weights[3]
         adam.zero_grad()
-        torch.nn.functional.cross_entropy(logits, torch.from_numpy(pool.labels[trainer.train])).backward()
+        torch.nn.functional.cross_entropy(logits, torch.from_numpy(data.labels[trainer.train])).backward()
         adam.step()
     for ours, plain in zip(trainer.network.parameters(), weights, strict=True):
         torch.testing.assert_close(ours, plain, atol=2e-6, rtol=0)
@@ -85,12 +85,12 @@ def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values():
 
 
 def test_batches_are_full_and_show_each_image_once_an_epoch_from_alternating_sides():
-    places, labels = np.arange(10, 75), np.zeros(75, int)
-    stream = batches(places, labels, 64, 0, seed=0)
+    indices, labels = np.arange(10, 75), np.zeros(75, int)
+    stream = batches(indices, labels, 64, 0, seed=0)
     seen, phases = torch.cat([next(stream) for _ in range(65)], 1).view(2, 64, 65)
-    assert (seen.sort().values == torch.from_numpy(places)).all()
+    assert (seen.sort().values == torch.from_numpy(indices)).all()
     assert (phases.gather(1, seen.argsort()).diff(dim=0) == 1).all()
-    assert next(batches(places, labels, 64, 0, seed=0, first_step=3))[0].tolist() == seen.flatten()[192:256].tolist()
+    assert next(batches(indices, labels, 64, 0, seed=0, first_step=3))[0].tolist() == seen.flatten()[192:256].tolist()
 
 
 def test_balance_draws_classes_alike():
@@ -122,8 +122,8 @@ def test_rotation_zoom_noise_and_contrast_have_their_stated_strength():
     assert spread.aminmax() == pytest.approx((0.8, 1.2), abs=0.01)
 
 
-def test_the_calm_end_of_a_training_sees_undistorted_images(pool):
-    trainer = trainer_of(pool, trial_of(SMALL, Fidelity(21), noise=5, cutout=0.5, shift=0, calm=0.25))
+def test_the_calm_end_of_a_training_sees_undistorted_images(data):
+    trainer = trainer_of(data, trial_of(SMALL, Fidelity(21), noise=5, cutout=0.5, shift=0, calm=0.25))
     plain, clean = trainer.images[torch.from_numpy(trainer.train)].std(), []
     trainer.network.layers.register_forward_pre_hook(
         lambda _, given: clean.append(torch.isclose(given[0].std(), plain))
@@ -132,27 +132,33 @@ def test_the_calm_end_of_a_training_sees_undistorted_images(pool):
     assert list(map(bool, clean)) == [False] * 16 + [True] * 5  # an epoch is one batch here
 
 
-def test_validation_images_are_not_augmented(pool):
-    trainer = trainer_of(pool, trial_of(SMALL, rotate=90, noise=2, precision="float32"))
+def test_validation_images_are_not_augmented(data):
+    trainer = trainer_of(data, trial_of(SMALL, rotate=90, noise=2, precision="float32"))
     plain = trainer.network.eval().classify(trainer.images[torch.from_numpy(trainer.val)])
     np.testing.assert_allclose(trainer.score_validation(), plain.detach(), atol=1e-5)
 
 
-def lesson_of(pool, places):
+def lesson_of(data, indices):
     """A teacher that sees each image's mean colour."""
-    colours = np.load(pool.path)[pool.rows].mean((1, 2))
-    return Lesson(places, (colours - colours.mean(0))[places].astype(np.float16))
+    colours = np.load(data.path)[data.rows].mean((1, 2))
+    return TeacherFeatures(indices, (colours - colours.mean(0))[indices].astype(np.float16))
 
 
 def test_a_pupil_learns_what_the_labels_do_not_say(tmp_path):
-    pool = pool_of(tmp_path, labelled(40, classes=3)[0], np.arange(120) % 2)  # the labels are blind to the colours
-    train, val = np.flatnonzero(pool.folds), np.flatnonzero(pool.folds == 0)
-    job = Assignment(trial_of(SMALL, Fidelity(20), batch=32), 0, "accuracy", lesson=lesson_of(pool, train[::2]))
-    trainer = Trainer(pool, job, train, val)
+    data = training_data_of(
+        tmp_path, labelled(40, classes=3)[0], np.arange(120) % 2
+    )  # the labels are blind to the colours
+    train, val = np.flatnonzero(data.folds), np.flatnonzero(data.folds == 0)
+    job = Assignment(
+        trial_of(SMALL, Fidelity(20), batch=32), 0, "accuracy", teacher_features=lesson_of(data, train[::2])
+    )
+    trainer = Trainer(data, job, train, val)
     trainer.run(None, np.inf)
     seen = trainer.network.eval().layers[:2](trainer.images[torch.from_numpy(val)])
-    assert trainer._pupil.head.eval()(seen).argmax(1).tolist() == lesson_of(pool, val).features.argmax(1).tolist()
-    assert trainer.network.state_dict().keys() == trainer_of(pool, job.trial).network.state_dict().keys()
+    assert (
+        trainer._distillation.head.eval()(seen).argmax(1).tolist() == lesson_of(data, val).features.argmax(1).tolist()
+    )
+    assert trainer.network.state_dict().keys() == trainer_of(data, job.trial).network.state_dict().keys()
 
 
 def test_principal_components_are_those_of_scikit_learn():
@@ -163,20 +169,20 @@ def test_principal_components_are_those_of_scikit_learn():
     np.testing.assert_allclose(abs(principal_components(features, known))[:, ::-1], abs(theirs), atol=0.02)
 
 
-def test_carried_weights_are_where_training_starts(pool):
-    first = run_trial(pool, Assignment(trial_of(SMALL, Fidelity(30), precision="float32"), 0, "accuracy"))
+def test_carried_weights_are_where_training_starts(data):
+    first = run_trial(data, Assignment(trial_of(SMALL, Fidelity(30), precision="float32"), 0, "accuracy"))
     job = Assignment(trial_of(SMALL, precision="float32"), 1, "accuracy", weights=first.weights)
-    trainer = Trainer(pool, job, np.flatnonzero(pool.folds), np.flatnonzero(pool.folds == 0))
+    trainer = Trainer(data, job, np.flatnonzero(data.folds), np.flatnonzero(data.folds == 0))
     np.testing.assert_allclose(trainer.score_validation(), first.logits, atol=1e-5)
 
 
-@pytest.mark.parametrize("taught", [False, True])
-def test_pausing_at_every_step_changes_nothing(pool, taught):
+@pytest.mark.parametrize("distilled", [False, True])
+def test_pausing_at_every_step_changes_nothing(data, distilled):
     trial = trial_of(SMALL, Fidelity(5, refit=True), batch=16, mirror=True)
-    job = Assignment(trial, 0, "accuracy", lesson=lesson_of(pool, np.arange(50)) if taught else None)
-    whole, pauses = run_trial(pool, job), 0
+    job = Assignment(trial, 0, "accuracy", teacher_features=lesson_of(data, np.arange(50)) if distilled else None)
+    whole, pauses = run_trial(data, job), 0
     job = replace(job, pause_after=0)
-    while (outcome := run_trial(pool, job)).checkpoint:
+    while (outcome := run_trial(data, job)).checkpoint:
         job, pauses = replace(job, checkpoint=outcome.checkpoint), pauses + 1
     assert pauses > 15
     torch.testing.assert_close(load(outcome.weights), load(whole.weights))
@@ -186,10 +192,10 @@ def test_pausing_at_every_step_changes_nothing(pool, taught):
 def test_the_validation_score_is_from_before_the_refit(tmp_path):
     """On noise, only a network that has seen the validation images can beat chance on them."""
     images = np.random.default_rng(0).integers(256, size=(300, 8, 8), dtype=np.uint8)
-    pool = pool_of(tmp_path, images, np.arange(300) % 2)
-    trainer = trainer_of(pool, trial_of("Unit(32,3) Softmax(2)", Fidelity(100, refit=True), shift=0, batch=32))
+    data = training_data_of(tmp_path, images, np.arange(300) % 2)
+    trainer = trainer_of(data, trial_of("Unit(32,3) Softmax(2)", Fidelity(100, refit=True), shift=0, batch=32))
     trainer.run(None, np.inf)
-    labels = pool.labels[trainer.val]
+    labels = data.labels[trainer.val]
     assert (
         (trainer.val_logits.argmax(1) == labels).mean()
         < 0.7
@@ -198,19 +204,21 @@ def test_the_validation_score_is_from_before_the_refit(tmp_path):
     )
 
 
-def test_a_network_that_does_not_learn_is_stopped_halfway(noise, pool):
+def test_a_network_that_does_not_learn_is_stopped_halfway(noise, data):
     fidelity = Fidelity(4, stop_hopeless=True)
     result = run_trial(noise, Assignment(trial_of("GlobalAvg Softmax(2)", fidelity), 0, "accuracy")).result
     assert result.state == "stopped" and result.images < 0.6 * 4 * 2400
     assert (
-        run_trial(pool, Assignment(trial_of(SMALL, replace(fidelity, epochs=80)), 0, "accuracy")).result.state == "done"
+        run_trial(data, Assignment(trial_of(SMALL, replace(fidelity, epochs=80)), 0, "accuracy")).result.state == "done"
     )
 
 
 def test_a_network_at_chance_restarts_at_a_lower_rate(tmp_path):
     shuffled = np.random.default_rng(0).permuted(np.tile(np.arange(64, dtype=np.uint8), (80, 1)), axis=1)
-    pool = pool_of(tmp_path, shuffled.reshape(80, 8, 8), np.arange(80) % 2)  # all have the same brightest pixel
-    trainer = trainer_of(pool, trial_of("GlobalMax Softmax(2)", Fidelity(4), restarts=3, schedule="constant"))
+    data = training_data_of(
+        tmp_path, shuffled.reshape(80, 8, 8), np.arange(80) % 2
+    )  # all have the same brightest pixel
+    trainer = trainer_of(data, trial_of("GlobalMax Softmax(2)", Fidelity(4), restarts=3, schedule="constant"))
     trainer.run(None, np.inf)
     assert trainer.progress.restarts == 3 and trainer._rate_factor() == pytest.approx(0.4**3)
 
@@ -227,10 +235,10 @@ def test_early_stopping_ends_a_long_finish_with_the_best_weights(noise):
     assert (trainer.score_validation().argmax(1) == noise.labels[trainer.val]).mean() == trainer.progress.best_score
 
 
-def test_divergence_raises(pool):
+def test_divergence_raises(data):
     with pytest.raises(DivergedError):
         run_trial(
-            pool,
+            data,
             Assignment(
                 trial_of("Conv(4,3) Conv(4,3) Softmax(2)", Fidelity(9), optimiser="adam", rate=1e30), 0, "accuracy"
             ),
@@ -258,6 +266,6 @@ def test_symmetries_are_read_from_the_data(tmp_path, shapes, expected):
     )
     trial = trial_of(SMALL.replace("(2)", f"({len(names)})"), Fidelity(15), batch=32, shift=0.1)
     result = run_trial(
-        pool_of(tmp_path, images, labels), Assignment(trial, 0, "accuracy", check_symmetries=True)
+        training_data_of(tmp_path, images, labels), Assignment(trial, 0, "accuracy", check_symmetries=True)
     ).result
     assert result.symmetries == expected

@@ -11,53 +11,53 @@ from convsmith import InputError, RunError
 from convsmith.core.trial import Result
 from convsmith.core.work import Assignment
 from convsmith.engine.dispatch import Dispatcher
-from convsmith.engine.ledger import Ledger
+from convsmith.engine.history import TrialHistory
 from convsmith.engine.progress import Clock, Listener
 from convsmith.engine.rounds import Round
 from convsmith.store import Store
-from convsmith.workers.crew import Crew
 from convsmith.workers.local import LocalWorker
+from convsmith.workers.pool import WorkerPool
 from convsmith.workers.tasks import Task, TaskError, WorkerLostError
 
 PID = Task("chores:pid")
 
 
 @pytest.fixture
-def crew():
-    with Crew([LocalWorker("", 1)], PID) as crew:
-        yield crew
+def worker_pool():
+    with WorkerPool([LocalWorker("", 1)], PID) as worker_pool:
+        yield worker_pool
 
 
-def test_a_worker_outlives_an_error_and_dies_with_its_crew(crew):
-    first = crew.ready.result()
+def test_a_worker_outlives_an_error_and_dies_with_its_crew(worker_pool):
+    first = worker_pool.ready.result()
     with pytest.raises(TaskError, match="ValueError: no such luck"):
-        crew.submit(Task("chores:misbehave", ("raise",))).result()
-    assert crew.submit(PID).result() == first != os.getpid()
-    crew.close()
+        worker_pool.submit(Task("chores:misbehave", ("raise",))).result()
+    assert worker_pool.submit(PID).result() == first != os.getpid()
+    worker_pool.close()
     assert not psutil.pid_exists(first)
 
 
 @pytest.mark.parametrize(("how", "words"), [("die", "killed"), ("hang", "no answer"), ("memory", "out of memory")])
-def test_a_lost_worker_is_replaced(crew, how, words):
-    first = crew.ready.result()
+def test_a_lost_worker_is_replaced(worker_pool, how, words):
+    first = worker_pool.ready.result()
     with pytest.raises(WorkerLostError, match=words):
-        crew.submit(Task("chores:misbehave", (how,), timeout=1 if how == "hang" else 60)).result()
-    assert crew.submit(PID).result() != first and not psutil.pid_exists(first)
+        worker_pool.submit(Task("chores:misbehave", (how,), timeout=1 if how == "hang" else 60)).result()
+    assert worker_pool.submit(PID).result() != first and not psutil.pid_exists(first)
 
 
 def test_a_users_module_in_the_current_folder_is_not_imported(tmp_path, monkeypatch):
     (tmp_path / "queue.py").write_text("raise SystemExit('shadowed')")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", ["", *sys.path])
-    with Crew([LocalWorker("", 1)], PID) as crew:
-        assert crew.ready.result() > 0
+    with WorkerPool([LocalWorker("", 1)], PID) as worker_pool:
+        assert worker_pool.ready.result() > 0
 
 
-def dispatch(folder, crew, scripts):
-    ledger, waiting = Ledger(Store.create(folder)), iter(scripts)
+def dispatch(folder, worker_pool, scripts):
+    history, waiting = TrialHistory(Store.create(folder)), iter(scripts)
     dispatcher = Dispatcher(
-        ledger,
-        crew,
+        history,
+        worker_pool,
         str(folder),
         Clock(0),
         Round(0, 0, None, 1),
@@ -69,20 +69,20 @@ def dispatch(folder, crew, scripts):
     dispatcher.run(
         "find", lambda: (script := next(waiting, None)) and replace(trial_of("Softmax(2)"), architecture=script)
     )
-    return ledger.store
+    return history.store
 
 
-def test_a_lost_trial_is_tried_once_more_and_one_that_raises_is_not(tmp_path, crew):
-    store = dispatch(tmp_path, crew, ["memory once", "die", "raise", "fine"])
+def test_a_lost_trial_is_tried_once_more_and_one_that_raises_is_not(tmp_path, worker_pool):
+    store = dispatch(tmp_path, worker_pool, ["memory once", "die", "raise", "fine"])
     assert [trial.result.state for trial in store.trials()] == ["done", "failed", "failed", "done"]
     assert [(tmp_path / f"{i}.log").read_text().split() for i in (1, 2, 3)] == [["128", "64"], ["128", "64"], ["128"]]
     assert "no such luck" in store.trials()[2].result.error
     assert sorted(path.name for path in (tmp_path / "trials").iterdir()) == ["4.logits.npy", "4.weights.safetensors"]
 
 
-def test_when_every_trial_fails_it_stops_with_the_cause(tmp_path, crew):
+def test_when_every_trial_fails_it_stops_with_the_cause(tmp_path, worker_pool):
     with pytest.raises(RunError, match=r"every trial failed.*no such luck"):
-        dispatch(tmp_path, crew, ["raise"] * 1000)
+        dispatch(tmp_path, worker_pool, ["raise"] * 1000)
 
 
 def test_a_finished_trials_record_never_changes(tmp_path):

@@ -84,7 +84,7 @@ def brier_losses(probabilities: np.ndarray, labels: np.ndarray, metric: str) -> 
     return _weights(labels, metric) * squared / 2
 
 
-def sharpness(logits: np.ndarray, labels: np.ndarray, metric: str = "accuracy") -> float:
+def inverse_temperature(logits: np.ndarray, labels: np.ndarray, metric: str = "accuracy") -> float:
     """The factor on the logits (one over the temperature) that minimises the log loss."""
     weights, logits = _weights(labels, metric), logits.astype(np.float64)
     # Platt's softened targets: with no mistake in the sample, the factor would grow without bound.
@@ -100,7 +100,7 @@ def sharpness(logits: np.ndarray, labels: np.ndarray, metric: str = "accuracy") 
 
 def merit(logits: np.ndarray, labels: np.ndarray, metric: str) -> float:
     """The metric averaged with the calibrated Brier score: steadier on few images, and seldom tied."""
-    probabilities = softmax(sharpness(logits, labels, metric) * logits.astype(np.float64))
+    probabilities = softmax(inverse_temperature(logits, labels, metric) * logits.astype(np.float64))
     return (score(probabilities, labels, metric) + 1 - float(brier_losses(probabilities, labels, metric).sum())) / 2
 
 

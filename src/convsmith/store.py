@@ -16,7 +16,9 @@ from convsmith.core.trial import Fidelity, Result, Trial
 FORMAT_VERSION = 2
 DATABASE = "run.sqlite"
 PREDICTIONS = "predictions.npz"  # of the delivered model, on the test split or else the validation split
-LESSON = "trials/lesson.npz"
+TEACHER_FEATURES = "trials/lesson.npz"  # its arrays are the indices and the features
+# Format 1's names for the fields of a Fidelity.
+_RENAMED = {"averaged_views": "test_time_augmentation", "taught": "distilled", "carried_from": "warm_start"}
 _SCHEMA = f"""
 PRAGMA user_version = {FORMAT_VERSION};
 CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL);
@@ -124,5 +126,6 @@ class Store:
 
 
 def trial_from(record: dict[str, Any]) -> Trial:
-    parts: dict[str, Any] = {"fidelity": Fidelity(**record["fidelity"]), "result": Result(**record["result"])}
+    fidelity = {_RENAMED.get(key, key): value for key, value in record["fidelity"].items()}
+    parts: dict[str, Any] = {"fidelity": Fidelity(**fidelity), "result": Result(**record["result"])}
     return Trial(**record | parts)

@@ -23,9 +23,9 @@ class Fidelity:
     refit: bool = False
     patience: int = 0
     stop_hopeless: bool = False
-    averaged_views: bool = False  # score with the recipe's mirrored views averaged
-    taught: bool = False  # it also learns the run's lesson
-    carried_from: int | None = None  # the trial whose weights it starts with
+    test_time_augmentation: bool = False  # score with the recipe's mirrored views averaged
+    distilled: bool = False  # it also learns to predict the teacher's features
+    warm_start: int | None = None  # the trial whose weights it starts with
 
 
 @dataclass(frozen=True)
@@ -74,11 +74,11 @@ class Trial:
         return self.result.merit is not None
 
     @property
-    def views(self) -> list[list[int]]:
+    def test_time_flips(self) -> list[list[int]]:
         """The views whose logits are averaged, each as the NCHW axes that it reverses."""
         views: list[list[int]] = [[]]
         for symmetry, axis in (("mirror", 3), ("flip", 2)):
-            if self.fidelity.averaged_views and self.recipe[symmetry]:
+            if self.fidelity.test_time_augmentation and self.recipe[symmetry]:
                 views += [[*view, axis] for view in views]
         return views
 

@@ -25,7 +25,7 @@ class Problem:
 
 
 @dataclass(frozen=True, eq=False)
-class Pool:
+class TrainingData:
     """The images that a search may learn from. The test split is not among them."""
 
     problem: Problem
@@ -48,10 +48,10 @@ class Machine:
 
 
 @dataclass(frozen=True, eq=False)
-class Lesson:
-    """What a large network makes of some of the pool's images."""
+class TeacherFeatures:
+    """What a large network makes of some of the training data's images."""
 
-    places: ndarray
+    indices: ndarray
     features: ndarray
 
 
@@ -61,13 +61,13 @@ class Assignment:
     seed: int
     metric: str
     smooth_score: bool = True
-    handicap: float = 0.0  # taken off its merit
+    complexity_penalty: float = 0.0  # taken off its merit
     record: float = -math.inf  # a trial that beats this merit sends its weights back
     check_symmetries: bool = False
     pause_after: float = 30.0  # seconds, after which it sends a checkpoint back instead
     checkpoint: bytes | None = None
     weights: bytes | None = None  # to start from
-    lesson: Lesson | None = None
+    teacher_features: TeacherFeatures | None = None
 
 
 @dataclass(frozen=True)

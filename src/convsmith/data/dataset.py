@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from convsmith.core.layers import Shape
-from convsmith.core.work import Pool, Problem
+from convsmith.core.work import Problem, TrainingData
 from convsmith.data.listing import Finding, Skipped
-from convsmith.data.splits import DROPPED, FOLDS, SPLITS, TEST, TRAIN, VAL, deal, evenly_shuffled
+from convsmith.data.splits import DROPPED, FOLDS, SPLITS, TEST, TRAIN, VAL, evenly_shuffled, stratified_group_split
 from convsmith.runtime import Layout
 from convsmith.store import write_atomically
 
@@ -53,10 +53,12 @@ class Dataset:
     def rows(self, split: int) -> np.ndarray:
         return np.flatnonzero(self.splits == split)
 
-    def pool(self, seed: int) -> Pool:
+    def training_data(self, seed: int) -> TrainingData:
         rng = np.random.default_rng(seed)
         train, val = (rows[evenly_shuffled(self.labels[rows], rng)] for rows in map(self.rows, (TRAIN, VAL)))
-        train_folds = 1 + deal(self.labels[train], self.clusters[train], [1 / (FOLDS - 1)] * (FOLDS - 2), seed)
+        train_folds = 1 + stratified_group_split(
+            self.labels[train], self.clusters[train], [1 / (FOLDS - 1)] * (FOLDS - 2), seed
+        )
         # Evenly from all training images, and all of them when they are few.
         sample = self.pixels[np.sort(train[: max(16, _SCALING_VALUES // self.pixels[0].size)])]
         values = sample.reshape(-1, self.layout.channels)
@@ -66,7 +68,7 @@ class Dataset:
         rows = np.concatenate([val, train])
         folds = np.concatenate([np.zeros(len(val), int), train_folds])
         problem = Problem(shape, len(self.classes), *scaling, self.layout.eight_bit)
-        return Pool(problem, str(self.folder / PIXELS), rows, self.labels[rows], folds)
+        return TrainingData(problem, str(self.folder / PIXELS), rows, self.labels[rows], folds)
 
     def summary(self) -> dict[str, Any]:
         """The audit, without the list of samples."""

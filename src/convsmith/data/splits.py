@@ -49,7 +49,7 @@ class _Clusters:
         self.order: list[int] = np.frombuffer(hashes, "<u8").argsort(kind="stable").tolist()
 
 
-def deal(
+def stratified_group_split(
     labels: np.ndarray, clusters: np.ndarray, shares: Sequence[float], seed: int, keys: Sequence[str] | None = None
 ) -> np.ndarray:
     """A part for each image: 0, or else the place from 1 of the share that holds it out.
@@ -134,9 +134,9 @@ def assign(
         val_fraction = min(_DEFAULT_FRACTION, enough / (len(free) * (1 - test)))
     val = 0 if VAL in splits else val_fraction * (1 - test)
     free_keys = None if keys is None else [keys[row] for row in free.tolist()]
-    parts = deal(labels[free], clusters[free], (test, val), seed, free_keys)
+    parts = stratified_group_split(labels[free], clusters[free], (test, val), seed, free_keys)
     if val and test and 2 not in parts:  # a search can do without a test split, but not without validation
-        parts = deal(labels[free], clusters[free], (0, val), seed, free_keys)
+        parts = stratified_group_split(labels[free], clusters[free], (0, val), seed, free_keys)
     splits[free] = np.array([TRAIN, TEST, VAL])[parts]
     return splits
 

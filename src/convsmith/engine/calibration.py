@@ -33,7 +33,7 @@ def calibrate(logits: np.ndarray, labels: np.ndarray, counts: np.ndarray, balanc
     weights = shares[labels] / np.bincount(labels)[labels]  # a given validation split may have other shares
     weights *= len(labels) / weights.sum()
     features = np.stack([logits - logits.mean(1, keepdims=True), np.broadcast_to(log_shares, logits.shape)])
-    # Platt's softened targets, as in `metrics.sharpness`. Both features have a mean of 0 over the classes.
+    # Platt's softened targets, as in `metrics.inverse_temperature`. Both features have a mean of 0 over the classes.
     targets = (1 - 1 / (len(labels) + 2)) * features[:, np.arange(len(labels)), labels] @ weights
     start = np.array([1.0, balance])
 

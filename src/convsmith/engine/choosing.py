@@ -7,8 +7,8 @@ import numpy as np
 from convsmith import metrics
 from convsmith.core.trial import Trial
 from convsmith.engine.calibration import Calibration, calibrate
-from convsmith.engine.ledger import Ledger
-from convsmith.engine.setting import Setting
+from convsmith.engine.context import PlanningContext
+from convsmith.engine.history import TrialHistory
 
 _MOST_PARAMS = 450_000_000  # one ONNX file holds 2 GB
 
@@ -25,60 +25,60 @@ class Choice:
         return metrics.softmax(self.logits)
 
 
-def combined(trials: list[Trial], ledger: Ledger, setting: Setting) -> Choice:
+def combined(trials: list[Trial], history: TrialHistory, context: PlanningContext) -> Choice:
     """Calibrate each member, give each family a say that falls with its average's error, and calibrate the whole."""
-    stored = list(map(ledger.logits, trials))
+    stored = list(map(history.logits, trials))
     count = min(map(len, stored))
-    labels, logits = setting.pool.labels[:count], np.array([own[:count] for own in stored], np.float64)
-    scales = np.array([metrics.sharpness(own, labels, setting.metric) for own in logits])
-    families, says = np.array([trial.family for trial in trials]), np.zeros(len(trials))
+    labels, logits = context.data.labels[:count], np.array([own[:count] for own in stored], np.float64)
+    scales = np.array([metrics.inverse_temperature(own, labels, context.metric) for own in logits])
+    families, weights = np.array([trial.family for trial in trials]), np.zeros(len(trials))
     for family in set(families):
         # Its members' errors partly cancel, so each alone would undersell it.
         kin = families == family
-        merit = metrics.merit(np.tensordot(scales[kin], logits[kin], 1) / kin.sum(), labels, setting.metric)
-        says[kin] = 1 / (1 - merit + 0.01) ** 2 / kin.sum()
-    scales *= says / says.sum()
+        merit = metrics.merit(np.tensordot(scales[kin], logits[kin], 1) / kin.sum(), labels, context.metric)
+        weights[kin] = 1 / (1 - merit + 0.01) ** 2 / kin.sum()
+    scales *= weights / weights.sum()
     total = np.tensordot(scales, logits, 1)
-    overall = metrics.sharpness(total, labels, setting.metric)
+    overall = metrics.inverse_temperature(total, labels, context.metric)
     return Choice(trials, (overall * scales).tolist(), overall * total)
 
 
-def calibration_of(choice: Choice, setting: Setting) -> Calibration:
-    pool = setting.pool
+def calibration_of(choice: Choice, context: PlanningContext) -> Calibration:
+    data = context.data
     balance = float(np.average([trial.recipe["balance"] for trial in choice.trials]))
-    counts = np.bincount(pool.labels, minlength=pool.problem.classes)
-    return calibrate(choice.logits, pool.labels[: len(choice.logits)], counts, balance, setting.metric)
+    counts = np.bincount(data.labels, minlength=data.problem.classes)
+    return calibrate(choice.logits, data.labels[: len(choice.logits)], counts, balance, context.metric)
 
 
-def _losses(choice: Choice, setting: Setting, count: int | None = None) -> np.ndarray:
+def _losses(choice: Choice, context: PlanningContext, count: int | None = None) -> np.ndarray:
     probabilities = choice.probabilities[:count]
-    return metrics.brier_losses(probabilities, setting.pool.labels[: len(probabilities)], setting.metric)
+    return metrics.brier_losses(probabilities, context.data.labels[: len(probabilities)], context.metric)
 
 
-def _loss_gap(first: Choice, second: Choice, setting: Setting) -> tuple[float, float]:
+def _loss_gap(first: Choice, second: Choice, context: PlanningContext) -> tuple[float, float]:
     """How much higher the first's Brier loss is, and the standard error of that."""
     count = min(len(first.logits), len(second.logits))
-    gaps = _losses(first, setting, count) - _losses(second, setting, count)
+    gaps = _losses(first, context, count) - _losses(second, context, count)
     return float(gaps.sum()), float(gaps.std() * np.sqrt(count))
 
 
-def choose(ledger: Ledger, setting: Setting) -> Choice:
-    finished = sorted(filter(ledger.has_weights, ledger.of("finish")), key=lambda trial: -trial.merit)
-    leaders = sorted(filter(ledger.has_weights, ledger.leaders.values()), key=lambda trial: -trial.merit)
+def choose(history: TrialHistory, context: PlanningContext) -> Choice:
+    finished = sorted(filter(history.has_weights, history.of("finish")), key=lambda trial: -trial.merit)
+    leaders = sorted(filter(history.has_weights, history.leaders.values()), key=lambda trial: -trial.merit)
     if not finished:
-        return combined(leaders[:1], ledger, setting)
-    choice = combined(finished[:1], ledger, setting)
-    for trial in finished[1 : 1 if setting.limited else None]:
+        return combined(leaders[:1], history, context)
+    choice = combined(finished[:1], history, context)
+    for trial in finished[1 : 1 if context.limited else None]:
         params = sum(member.params for member in (*choice.trials, trial))
-        if len(choice.trials) < setting.config.plan.ensemble and params < _MOST_PARAMS:
-            wider = combined([*choice.trials, trial], ledger, setting)
-            gap, error = _loss_gap(wider, choice, setting)
-            flawless = _losses(choice, setting).sum() < 1e-3
+        if len(choice.trials) < context.config.plan.ensemble and params < _MOST_PARAMS:
+            wider = combined([*choice.trials, trial], history, context)
+            gap, error = _loss_gap(wider, choice, context)
+            flawless = _losses(choice, context).sum() < 1e-3
             # Averaging nearly always helps, so a member is kept out only on evidence.
             choice = wider if gap < error and not flawless else choice
     if leaders:  # a finish can go wrong, or be cut short. The leader's score is flattered by having been picked.
-        fallback = combined(leaders[:1], ledger, setting)
-        gap, error = _loss_gap(choice, fallback, setting)
+        fallback = combined(leaders[:1], history, context)
+        gap, error = _loss_gap(choice, fallback, context)
         if gap > (0 if choice.trials[0].result.state == "stopped" else max(2.5 * error, 0.01)):
             return fallback
     return choice

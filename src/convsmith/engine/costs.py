@@ -44,7 +44,7 @@ class Costs:
         """The seconds that a member adds to export, checking and testing."""
         architecture = Architecture.parse(trial.architecture)
         tracing = 1.8 if architecture.backbone else 0.25 + 0.015 * len(list(architecture))
-        latency = self.latency(architecture, trial.macs, len(trial.views))
+        latency = self.latency(architecture, trial.macs, len(trial.test_time_flips))
         return self.machine.python_slowness * (tracing + trial.params * 6.5e-8) + latency * (
             6 + self.test_images / self.cores
         )

@@ -32,7 +32,7 @@ def model_facts(
     return facts
 
 
-def judge(
+def evaluate_on_test(
     store: Store,
     dataset: Dataset,
     val_rows: np.ndarray,

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 from convsmith.core.errors import RunError
 from convsmith.core.trial import Result, Stage, Trial
-from convsmith.core.work import Assignment, Outcome, Pool
-from convsmith.engine.ledger import Ledger
+from convsmith.core.work import Assignment, Outcome, TrainingData
+from convsmith.engine.history import TrialHistory
 from convsmith.engine.progress import Clock, Listener, Status
 from convsmith.engine.rounds import Round
 from convsmith.store import write_atomically
-from convsmith.workers.crew import Crew
+from convsmith.workers.pool import WorkerPool
 from convsmith.workers.tasks import Task, TaskError, WorkerLostError
 
 T = TypeVar("T")
@@ -34,9 +34,9 @@ class _Flight:
 
 @dataclass
 class Dispatcher:
-    ledger: Ledger
-    crew: Crew
-    pool: Pool
+    history: TrialHistory
+    worker_pool: WorkerPool
+    data: TrainingData
     clock: Clock
     round: Round
     listener: Listener
@@ -55,16 +55,16 @@ class Dispatcher:
         lanes: int | None = None,
     ) -> None:
         """Until `next_trial` has nothing and no trial is running. Those that a stop interrupted go first."""
-        unfinished = [trial for trial in self.ledger.of(stage, self.round.number) if trial.result.state == "running"]
+        unfinished = [trial for trial in self.history.of(stage, self.round.number) if trial.result.state == "running"]
         while True:
-            while len(self._flights) < (lanes or len(self.crew)):
+            while len(self._flights) < (lanes or len(self.worker_pool)):
                 cut_off = deadline
                 if unfinished:
                     trial = unfinished.pop(0)
                     if stage != "finish" and trial.fidelity.seconds:  # starting up again used the stage's time
                         cut_off = self.round.end
                 elif fresh := next_trial():
-                    trial = self.ledger.add(replace(fresh, round=self.round.number))
+                    trial = self.history.add(replace(fresh, round=self.round.number))
                 else:
                     break
                 self._send(_Flight(trial, cut_off))
@@ -79,7 +79,7 @@ class Dispatcher:
         return self._flights[future].trial.id
 
     def _send(self, flight: _Flight) -> None:
-        self._flights[self.crew.submit(lambda: self._task(flight))] = flight
+        self._flights[self.worker_pool.submit(lambda: self._task(flight))] = flight
 
     def _task(self, flight: _Flight) -> Task:
         """Made when a worker is free, so that time spent waiting for one is neither lost nor added."""
@@ -88,11 +88,11 @@ class Dispatcher:
         ends = (flight.ends, flight.cut_off, trial.fidelity.seconds and now + trial.fidelity.seconds)
         flight.ends = min(filter(None, ends), default=None)
         seconds = None if flight.ends is None else max(flight.ends - now, 1e-3)
-        job = self.ledger.supplied(self.assign(replace(trial, fidelity=replace(trial.fidelity, seconds=seconds))))
+        job = self.history.supplied(self.assign(replace(trial, fidelity=replace(trial.fidelity, seconds=seconds))))
         expected = seconds or 5 * self.expected_seconds(trial)
         if trial.family != "frozen" and trial.fidelity.folds == 1:
             expected = min(expected, 2 * job.pause_after)
-        return Task(self.function, (self.pool, job), timeout=2 * expected + _GRACE_SECONDS)
+        return Task(self.function, (self.data, job), timeout=2 * expected + _GRACE_SECONDS)
 
     def _receive(self, future: Future[Any]) -> Trial | None:
         flight = self._flights.pop(future)
@@ -101,34 +101,34 @@ class Dispatcher:
         except TaskError as error:
             seconds = self.clock() - flight.sent
             if isinstance(error, WorkerLostError) and not flight.retried:
-                self._retry(replace(flight, trial=self.ledger.charge(flight.trial, seconds)), error)
+                self._retry(replace(flight, trial=self.history.charge(flight.trial, seconds)), error)
                 return None
             outcome = Outcome(Result("failed", seconds=seconds, error=str(error)))
         if outcome.checkpoint:
-            write_atomically(self.ledger.store.trial_file(flight.trial.id, "checkpoint"), outcome.checkpoint)
-            self._send(replace(flight, trial=self.ledger.charge(flight.trial, outcome.result.seconds), retried=False))
+            write_atomically(self.history.store.trial_file(flight.trial.id, "checkpoint"), outcome.checkpoint)
+            self._send(replace(flight, trial=self.history.charge(flight.trial, outcome.result.seconds), retried=False))
             return None
-        trial = self.ledger.close(flight.trial, outcome, self.clock())
+        trial = self.history.close(flight.trial, outcome, self.clock())
         self.listener.finished(trial)
-        if self.ledger.best is None and self.ledger.results >= _HOPELESS_FAILURES:
-            raise every_trial_failed(self.ledger)
+        if self.history.best is None and self.history.results >= _HOPELESS_FAILURES:
+            raise every_trial_failed(self.history)
         return trial
 
     def _retry(self, flight: _Flight, error: WorkerLostError) -> None:
         trial = flight.trial
         self.listener.note(f"Trial {trial.id}: {error}. Trying it once more on a new worker.")
-        if error.out_of_memory and not self.ledger.store.trial_file(trial.id, "checkpoint").exists():
+        if error.out_of_memory and not self.history.store.trial_file(trial.id, "checkpoint").exists():
             trial = replace(trial, recipe=trial.recipe | {"batch": max(2, trial.recipe["batch"] // 2)})
         self._send(_Flight(trial, flight.cut_off, retried=True))
 
     def tick(self, stage: str) -> None:
         now = self.clock()
         if now - self._clock_saved > _SAVE_CLOCK_SECONDS:
-            self.ledger.store.set(clock=now)
+            self.history.store.set(clock=now)
             self._clock_saved = now
         left = None if self.round.end is None else max(self.round.end - now, 0)
         running = tuple(flight.trial for flight in self._flights.values())
-        self.listener.status(Status(stage, self.round.budget, left, self.ledger.results, running, self.ledger.best))
+        self.listener.status(Status(stage, self.round.budget, left, self.history.results, running, self.history.best))
 
     def wait_for(self, future: Future[T], stage: str) -> T:
         while not wait([future], _TICK_SECONDS).done:
@@ -136,6 +136,6 @@ class Dispatcher:
         return future.result()
 
 
-def every_trial_failed(ledger: Ledger) -> RunError:
-    errors = [trial.result.error for trial in ledger.trials.values() if trial.result.error]
+def every_trial_failed(history: TrialHistory) -> RunError:
+    errors = [trial.result.error for trial in history.trials.values() if trial.result.error]
     return RunError(f"every trial failed. The last cause: {errors[-1]}")

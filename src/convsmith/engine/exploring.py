@@ -7,11 +7,11 @@ from dataclasses import replace
 from convsmith.core.errors import InputError
 from convsmith.core.trial import Fidelity, Stage, Trial
 from convsmith.data.splits import FOLDS
+from convsmith.engine.context import PlanningContext, candidate_of, is_frozen
 from convsmith.engine.dispatch import Dispatcher
 from convsmith.engine.pacing import pace_of, time_factor
 from convsmith.engine.proposer import Proposer, as_proposed
 from convsmith.engine.recipes import usual_ranges
-from convsmith.engine.setting import Setting, candidate_of, is_frozen
 from convsmith.engine.standings import contenders, symmetries, winners
 from convsmith.spaces.base import Space
 from convsmith.spaces.limited import Limited
@@ -26,62 +26,67 @@ _SMALL_VALIDATION = 300  # below this, the tune stage cross-validates if it can 
 
 class Explorer:
     def __init__(
-        self, setting: Setting, dispatcher: Dispatcher, space: Space[Candidate], strategy: type[Strategy], began: float
+        self,
+        context: PlanningContext,
+        dispatcher: Dispatcher,
+        space: Space[Candidate],
+        strategy: type[Strategy],
+        began: float,
     ) -> None:
         """`began` is when this round's first trial could start."""
-        self.setting, self.dispatcher = setting, dispatcher
-        self.ledger, self.round = dispatcher.ledger, dispatcher.round
+        self.context, self.dispatcher = context, dispatcher
+        self.history, self.round = dispatcher.history, dispatcher.round
         self._space, self._strategy, self._began = space, strategy, began
-        self.pace = pace_of(setting, self.round, began)
+        self.pace = pace_of(context, self.round, began)
 
     def _fidelity(self, epochs: float | None, seconds: float) -> Fidelity:
-        setting = self.setting
+        context = self.context
         fidelity = Fidelity(
-            epochs or max(40, 8000 / setting.train_images),
-            threads=setting.threads,
-            stop_hopeless=setting.config.plan.stop_hopeless,
+            epochs or max(40, 8000 / context.train_images),
+            threads=context.threads,
+            stop_hopeless=context.config.plan.stop_hopeless,
         )
         if epochs:
             return fidelity
         # Scoring costs a third as much as training, and may take a fifth of the time.
-        val_images = max(100, 3 * setting.pool.problem.classes, round(0.6 * seconds * setting.usual_speed))
+        val_images = max(100, 3 * context.data.problem.classes, round(0.6 * seconds * context.usual_speed))
         return replace(fidelity, seconds=seconds, val_images=val_images)
 
     def _trial(self, stage: Stage, candidate: Candidate, fidelity: Fidelity, allowed: Sequence[str] = ()) -> Trial:
-        setting = self.setting
+        context = self.context
         if fidelity.seconds and not candidate.architecture.backbone:
-            cost = setting.usual_speed / setting.images_per_second(candidate, setting.threads)
+            cost = context.usual_speed / context.images_per_second(candidate, context.threads)
             fidelity = replace(fidelity, seconds=fidelity.seconds * time_factor(cost))
-        return setting.trial(stage, candidate, fidelity, allowed)
+        return context.trial(stage, candidate, fidelity, allowed)
 
     def _affordable(self, candidate: Candidate) -> bool:
-        setting = self.setting
-        if setting.config.plan.find_epochs:
+        context = self.context
+        if context.config.plan.find_epochs:
             return True
-        images = self.pace.find_seconds * setting.images_per_second(candidate, setting.threads)
+        images = self.pace.find_seconds * context.images_per_second(candidate, context.threads)
         if candidate.architecture.backbone:
             return images >= min(
-                _FEWEST_FEATURES if is_frozen(candidate) else _FEWEST_IMAGES / 2, len(setting.pool.rows)
+                _FEWEST_FEATURES if is_frozen(candidate) else _FEWEST_IMAGES / 2, len(context.data.rows)
             )
-        return images >= min(_FEWEST_IMAGES, self.pace.find_seconds * setting.usual_speed / 3)
+        return images >= min(_FEWEST_IMAGES, self.pace.find_seconds * context.usual_speed / 3)
 
     def _fits(self, candidate: Candidate) -> bool:
-        return self.setting.within_limits(candidate.architecture)
+        return self.context.within_limits(candidate.architecture)
 
     def _progress(self, stage: Stage, count: int | None, start: float, end: float | None) -> float:
-        by_count = len(self.ledger.of(stage, self.round.number)) / count if count else 0.0
+        by_count = len(self.history.of(stage, self.round.number)) / count if count else 0.0
         by_clock = (self.dispatcher.clock() - start) / max(end - start, 1e-9) if end is not None else 0.0
         return max(by_count, by_clock)
 
     def find(self) -> None:
-        config, number = self.setting.config, self.round.number
+        config, number = self.context.config, self.round.number
         thrifty = True
         space = Limited(
             self._space, lambda candidate: self._fits(candidate) and (not thrifty or self._affordable(candidate))
         )
-        proposer = Proposer(self._strategy(space, config), self.ledger.of("find"))
+        proposer = Proposer(self._strategy(space, config), self.history.of("find"))
         fidelity = self._fidelity(config.plan.find_epochs, self.pace.find_seconds)
-        started = len(self.ledger.of("find", number))
+        started = len(self.history.of("find", number))
         earlier = len(proposer.strategy.proposed) - started
 
         def next_trial() -> Trial | None:
@@ -106,8 +111,8 @@ class Explorer:
 
         self.dispatcher.run("find", next_trial, self._cut_off(self.pace.find_end, fidelity), proposer.tell)
         if greedy := proposer.strategy.greedy():
-            self.ledger.store.set(greedy=str(greedy.candidate.architecture))
-        if not self.ledger.of("find"):
+            self.history.store.set(greedy=str(greedy.candidate.architecture))
+        if not self.history.of("find"):
             raise InputError("no network of this space is within --max-params and --max-latency")
 
     def _cut_off(self, end: float | None, fidelity: Fidelity) -> float | None:
@@ -118,36 +123,36 @@ class Explorer:
 
     def _decided(self) -> bool:
         """Frozen features far ahead of all else gain more from the time than the search would."""
-        if self.round.trials or self.setting.limited or not {"frozen", "scratch"} <= self.ledger.leaders.keys():
+        if self.round.trials or self.context.limited or not {"frozen", "scratch"} <= self.history.leaders.keys():
             return False
-        return [trial.family for trial in contenders(self.ledger)] == ["frozen"] and self.pace.find_seconds < 10
+        return [trial.family for trial in contenders(self.history)] == ["frozen"] and self.pace.find_seconds < 10
 
     def tune(self) -> None:
-        setting, config, number = self.setting, self.setting.config, self.round.number
-        leaders = [trial for trial in contenders(self.ledger) if trial.family != "frozen"]
+        context, config, number = self.context, self.context.config, self.round.number
+        leaders = [trial for trial in contenders(self.history) if trial.family != "frozen"]
         if not leaders or not (tunes := self.pace.tunes or (config.tune and config.plan.tune_share and 4)):
             return
         fidelity = self._fidelity(config.plan.tune_epochs, self.pace.tune_seconds)
-        if setting.val_images < _SMALL_VALIDATION and config.plan.smooth_score and not config.plan.tune_epochs:
-            affordable = self.pace.tune_seconds * setting.usual_speed / (20 * setting.train_images)
+        if context.val_images < _SMALL_VALIDATION and config.plan.smooth_score and not config.plan.tune_epochs:
+            affordable = self.pace.tune_seconds * context.usual_speed / (20 * context.train_images)
             fidelity = replace(fidelity, folds=int(min(max(affordable, 1), FOLDS)))
-        allowed = symmetries(self.ledger)
+        allowed = symmetries(self.history)
         promoted = self._promising(leaders, tunes) if config.plan.promote else []
-        done = {trial.parent for trial in self.ledger.of("tune", number) if trial.answers is None}
+        done = {trial.parent for trial in self.history.of("tune", number) if trial.answers is None}
         waiting = [trial for trial in promoted if trial.id not in done]
         winner = leaders[0]
         ranges = config.tune or usual_ranges(winner.recipe, winner.family != "scratch")
         if config.architecture:  # the user fixed the network, so only its training is tuned
             ranges = {name: options for name, options in ranges.items() if name in winner.recipe}
         space = Limited(
-            TuningSpace(candidate_of(winner), ranges), lambda c: setting.valid(c.architecture) and self._fits(c)
+            TuningSpace(candidate_of(winner), ranges), lambda c: context.valid(c.architecture) and self._fits(c)
         )
-        proposer = Proposer(self._strategy(space, config), self.ledger.of("tune", number))
+        proposer = Proposer(self._strategy(space, config), self.history.of("tune", number))
         start = min(self.pace.find_end or 0, self.dispatcher.clock())
         end = None if self.pace.tune_span is None else start + self.pace.tune_span
 
         def next_trial() -> Trial | None:
-            progress = self._progress("tune", None if fidelity.seconds and setting.timed else tunes, start, end)
+            progress = self._progress("tune", None if fidelity.seconds and context.timed else tunes, start, end)
             if progress >= 1 or self._too_late(end, fidelity):
                 return None
             if waiting:
@@ -163,17 +168,17 @@ class Explorer:
     def _promising(self, leaders: list[Trial], tunes: int) -> list[Trial]:
         """Each family's best, then the first strong start, which short training tends to undersell, then the rest."""
         families = {trial.family for trial in leaders}
-        found = [trial for trial in self.ledger.of("find") if trial.scored and trial.family in families]
+        found = [trial for trial in self.history.of("find") if trial.scored and trial.family in families]
         start = [first] if (first := self.start) and first.family in families else []
         ordered = {trial.id: trial for trial in leaders + start + sorted(found, key=lambda trial: -trial.merit)}
-        count = 1 if self.setting.config.tune else max(2, math.ceil(tunes * 2 / 3))
+        count = 1 if self.context.config.tune else max(2, math.ceil(tunes * 2 / 3))
         return list(ordered.values())[:count]
 
     @property
     def start(self) -> Trial | None:
         """The trial of the space's first strong start."""
-        first = self.ledger.of("find")[0]
+        first = self.history.of("find")[0]
         return first if self._space.starts() and self._strategy.uses_starts and first.scored else None
 
     def winners(self) -> list[Trial]:
-        return winners(self.ledger, self.round.number, self.setting.config.plan.promote, self.start)
+        return winners(self.history, self.round.number, self.context.config.plan.promote, self.start)

@@ -7,8 +7,8 @@ from functools import partial
 from itertools import cycle, islice
 
 from convsmith.core.trial import Fidelity, Trial
+from convsmith.engine.context import PlanningContext, candidate_of
 from convsmith.engine.recipes import can_memorise
-from convsmith.engine.setting import Setting, candidate_of
 from convsmith.engine.sizing import ladder, largest_probe, widest
 from convsmith.engine.standings import front_runners
 from convsmith.spaces.networks import Candidate
@@ -24,19 +24,19 @@ _WORTH_REFITTING = 0.04  # the validation split's share of the images
 
 @dataclass(frozen=True)
 class Finisher:
-    setting: Setting
+    context: PlanningContext
     symmetries: list[str]
     grow: bool
     leaders: Mapping[str, Trial]  # the best of each family, whose weights are kept
     spares: Sequence[Trial] = ()
     start: Trial | None = None
-    taught: bool = False
+    distilled: bool = False
     slowdown: float = 1.0  # measured latency over estimated
 
     def plan(self, winners: list[Trial], seconds: float, most: int) -> list[Trial]:
         """Trials that fill the seconds, delivery included. Those that run side by side share the cores."""
-        setting = self.setting
-        if setting.config.plan.finish_epochs or not self.grow or setting.limited:
+        context = self.context
+        if context.config.plan.finish_epochs or not self.grow or context.limited:
             most = 1
         if most > 1 and any(t.family == "scratch" and not self.short_of_data(t, seconds) for t in winners):
             winners = front_runners(winners)  # time is short, so it gains the best more than a weaker member would
@@ -47,7 +47,7 @@ class Finisher:
         if start and any(t.family == start.family and t.architecture != start.architecture for t in trained):
             trained.insert(0, start)
         lanes = self._lanes(winners, trained, seconds, most)
-        threads = max(setting.threads, setting.most_threads // lanes)
+        threads = max(context.threads, context.most_threads // lanes)
         free, members = [seconds] * lanes, list[Trial]()
         extras = list(islice(cycle(trained), most)) or list(self.spares)
         for place, winner in enumerate(winners + extras):
@@ -56,75 +56,75 @@ class Finisher:
                 break
             sharing = math.ceil(max(len(winners) - place, 1) / lanes)
             member = self._member(winner, free[lane] / sharing, threads, lanes, math.ceil((most - place) / lanes))
-            delivery = setting.costs.delivery(member)
+            delivery = context.costs.delivery(member)
             free = [left - delivery - (member.fidelity.seconds or 0) * (i == lane) for i, left in enumerate(free)]
-            members.append(self._carried(member, members))
+            members.append(self._warm_started(member, members))
         return [self._sized(member) for member in members]
 
     def short_of_data(self, winner: Trial, seconds: float) -> bool:
         """Given all the seconds, would it run out of things to learn from the labels?"""
-        setting, threads = self.setting, self.setting.most_threads
-        candidate, images = self._widened(winner, seconds, threads), setting.train_images
-        epochs = setting.config.plan.finish_epochs or seconds * self._speed(winner, candidate, threads) / images
-        return can_memorise(candidate.architecture.cost(setting.pool.problem.shape).params, images, epochs)
+        context, threads = self.context, self.context.most_threads
+        candidate, images = self._widened(winner, seconds, threads), context.train_images
+        epochs = context.config.plan.finish_epochs or seconds * self._speed(winner, candidate, threads) / images
+        return can_memorise(candidate.architecture.cost(context.data.problem.shape).params, images, epochs)
 
-    def _carried(self, member: Trial, earlier: list[Trial]) -> Trial:
+    def _warm_started(self, member: Trial, earlier: list[Trial]) -> Trial:
         """A network that isn't resized goes on from its weights. Further members start afresh, so as to differ."""
-        leader, plan = self.leaders.get(member.family), self.setting.config.plan
+        leader, plan = self.leaders.get(member.family), self.context.config.plan
         if not plan.promote or plan.finish_epochs or member.family == "frozen" or not leader:
             return member
-        if leader.architecture != member.architecture or any(e.fidelity.carried_from == leader.id for e in earlier):
+        if leader.architecture != member.architecture or any(e.fidelity.warm_start == leader.id for e in earlier):
             return member
-        return replace(member, fidelity=replace(member.fidelity, carried_from=leader.id))
+        return replace(member, fidelity=replace(member.fidelity, warm_start=leader.id))
 
     def _lanes(self, winners: list[Trial], trained: list[Trial], seconds: float, most: int) -> int:
         """One network takes all the cores while it can use them."""
-        setting, best = self.setting, winners[0]
+        context, best = self.context, winners[0]
         count = len(winners)
         if best.family != "frozen":
             kin = (trial for trial in trained if trial.family == best.family)
-            speed = max(self._speed(trial, candidate_of(trial), setting.most_threads) for trial in kin)
-            epochs = seconds * speed / setting.train_images
-            count = max(count, int(epochs / _MOST_EPOCHS[best.family]), setting.workers * (setting.most_threads == 1))
-        return max(1, min(count, setting.workers, most))
+            speed = max(self._speed(trial, candidate_of(trial), context.most_threads) for trial in kin)
+            epochs = seconds * speed / context.train_images
+            count = max(count, int(epochs / _MOST_EPOCHS[best.family]), context.workers * (context.most_threads == 1))
+        return max(1, min(count, context.workers, most))
 
     def _speed(self, winner: Trial, candidate: Candidate, threads: int) -> float:
         """Images a second: the estimate, corrected by how the winner's own trial went."""
-        setting = self.setting
+        context = self.context
         correction = 1.0
-        if setting.timed and winner.result.seconds > 0.5 and winner.family != "frozen":
-            estimate = setting.images_per_second(candidate_of(winner), winner.fidelity.threads)
+        if context.timed and winner.result.seconds > 0.5 and winner.family != "frozen":
+            estimate = context.images_per_second(candidate_of(winner), winner.fidelity.threads)
             correction = winner.result.images_per_second / estimate
-        return correction * setting.images_per_second(candidate, threads)
+        return correction * context.images_per_second(candidate, threads)
 
     def _member(self, winner: Trial, seconds: float, threads: int, lanes: int, places_left: int) -> Trial:
-        setting, plan = self.setting, self.setting.config.plan
+        context, plan = self.context, self.context.config.plan
         fidelity = Fidelity(
             epochs=plan.finish_epochs or 1,
             least_steps=1 if plan.finish_epochs else _FEWEST_STEPS,
             threads=threads,
-            refit=plan.refit and not plan.patience and setting.val_images > _WORTH_REFITTING * len(setting.pool.rows),
+            refit=plan.refit and not plan.patience and context.val_images > _WORTH_REFITTING * len(context.data.rows),
             patience=plan.patience,
-            taught=self.taught,
-            averaged_views=plan.adapt and winner.family != "frozen" and not setting.config.max_latency,
+            distilled=self.distilled,
+            test_time_augmentation=plan.adapt and winner.family != "frozen" and not context.config.max_latency,
         )
         if winner.family == "frozen":
             return self._frozen(winner, seconds, fidelity, lanes)
         candidate = self._widened(winner, seconds, threads)
         speed = self._speed(winner, candidate, threads)
-        member = setting.trial("finish", candidate, fidelity, self.symmetries)
-        if setting.costs.delivery(member) > 0.15 * seconds:  # a large test set: each view is scored again
-            member = replace(member, fidelity=replace(fidelity, averaged_views=False))
-        delivery = setting.costs.delivery(member) * lanes
+        member = context.trial("finish", candidate, fidelity, self.symmetries)
+        if context.costs.delivery(member) > 0.15 * seconds:  # a large test set: each view is scored again
+            member = replace(member, fidelity=replace(fidelity, test_time_augmentation=False))
+        delivery = context.costs.delivery(member) * lanes
         seconds = max(seconds - delivery, seconds / 4)
         if not plan.finish_epochs:
             # A lone network may as well go on for longer, since there is nothing else to spend the time on.
-            most_epochs = max(_MOST_EPOCHS[winner.family], 10_000 / setting.train_images) * (
-                4 if places_left == 1 and setting.timed else 1
+            most_epochs = max(_MOST_EPOCHS[winner.family], 10_000 / context.train_images) * (
+                4 if places_left == 1 and context.timed else 1
             )
-            pieces = min(places_left, max(1, round(seconds * speed / setting.train_images / most_epochs)))
+            pieces = min(places_left, max(1, round(seconds * speed / context.train_images / most_epochs)))
             seconds = min(
-                seconds / pieces - delivery * (pieces - 1) / pieces, 2 * most_epochs * setting.train_images / speed
+                seconds / pieces - delivery * (pieces - 1) / pieces, 2 * most_epochs * context.train_images / speed
             )
             member = replace(member, fidelity=replace(member.fidelity, epochs=2 * most_epochs))
         return replace(member, fidelity=replace(member.fidelity, seconds=max(seconds, 0.01)), parent=winner.id)
@@ -132,34 +132,34 @@ class Finisher:
     def _sized(self, member: Trial) -> Trial:
         """With its seconds known, its recipe can suit the number of epochs."""
         fidelity = member.fidelity
-        if self.setting.config.plan.finish_epochs and not self.setting.timed:
+        if self.context.config.plan.finish_epochs and not self.context.timed:
             fidelity = replace(fidelity, seconds=None)
         return replace(
-            self.setting.trial("finish", candidate_of(member), fidelity, self.symmetries), parent=member.parent
+            self.context.trial("finish", candidate_of(member), fidelity, self.symmetries), parent=member.parent
         )
 
     def _widened(self, winner: Trial, seconds: float, threads: int) -> Candidate:
         found = candidate_of(winner)
         factor = 1.0
         if self.grow:
-            epochs = seconds * self._speed(winner, found, threads) / self.setting.train_images
+            epochs = seconds * self._speed(winner, found, threads) / self.context.train_images
             # Cost and parameters go with the square of the width.
-            most_params = max(_PARAMS_ANYWAY, _PARAMS_AN_IMAGE * self.setting.train_images)
+            most_params = max(_PARAMS_ANYWAY, _PARAMS_AN_IMAGE * self.context.train_images)
             ceiling = min(_WIDEST, math.sqrt(max(1, most_params / winner.params)))
             factor = min(max(epochs / _NARROW_EPOCHS, 1) ** 0.3, ceiling)
-        quick = partial(self.setting.quick_enough, slowdown=self.slowdown)
+        quick = partial(self.context.quick_enough, slowdown=self.slowdown)
         return found._replace(
-            architecture=widest(found.architecture, factor, quick, self.setting.small_enough, self.setting.valid)
+            architecture=widest(found.architecture, factor, quick, self.context.small_enough, self.context.valid)
         )
 
     def _frozen(self, winner: Trial, seconds: float, fidelity: Fidelity, lanes: int) -> Trial:
         """The largest backbone and resolution that still leave time for enough images."""
-        setting = self.setting
-        enough = max(_HEAD_IMAGES, _HEAD_IMAGES_A_CLASS * setting.pool.problem.classes)
+        context = self.context
+        enough = max(_HEAD_IMAGES, _HEAD_IMAGES_A_CLASS * context.data.problem.classes)
         found = candidate_of(winner)
         # Where a network from scratch is ahead, the images are unlike those of the pretraining, and size adds little.
         behind = "scratch" in self.leaders and self.leaders["scratch"].merit > winner.merit
-        cheapest, *larger = ladder(setting, found, sibling=not behind) if self.grow else [found]
-        rungs = [cheapest, *(rung for rung in larger if setting.within_limits(rung.architecture, self.slowdown))]
-        probe = largest_probe(setting, rungs, seconds, fidelity, enough, lambda p: setting.costs.delivery(p) * lanes)
+        cheapest, *larger = ladder(context, found, sibling=not behind) if self.grow else [found]
+        rungs = [cheapest, *(rung for rung in larger if context.within_limits(rung.architecture, self.slowdown))]
+        probe = largest_probe(context, rungs, seconds, fidelity, enough, lambda p: context.costs.delivery(p) * lanes)
         return replace(probe, parent=winner.id)

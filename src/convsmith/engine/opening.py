@@ -14,15 +14,15 @@ from convsmith.core.work import Machine, Problem
 from convsmith.data.audit import IMBALANCE
 from convsmith.data.dataset import Dataset
 from convsmith.data.splits import TEST
+from convsmith.engine.context import PlanningContext
 from convsmith.engine.costs import Costs
 from convsmith.engine.dispatch import Dispatcher
 from convsmith.engine.downloads import Downloads
-from convsmith.engine.ledger import Ledger
+from convsmith.engine.history import TrialHistory
 from convsmith.engine.progress import Clock, Listener, Status
+from convsmith.engine.resources import acquire_resources
 from convsmith.engine.rounds import Round
 from convsmith.engine.session import Session
-from convsmith.engine.setting import Setting
-from convsmith.engine.staffing import staffed
 from convsmith.runtime import CORES
 from convsmith.store import Store
 
@@ -36,34 +36,34 @@ def opened(
     wanted = _wanted_backbones(config) if known is None else []
     downloads = Downloads(wanted, listener.note) if wanted else None
     listener.status(Status("read", current.budget))
-    with staffed(config, with_timm=bool(wanted or known)) as staff:
+    with acquire_resources(config, with_timm=bool(wanted or known)) as resources:
         dataset = get_dataset()
-        pool = dataset.pool(config.seed)
-        _check_architecture(config, pool.problem)
+        data = dataset.training_data(config.seed)
+        _check_architecture(config, data.problem)
         if known is None:
             store.set(backbones=_available(downloads, wanted, config, listener))
-        if staff.machine().device != store.get("machine", {}).get("device"):
-            store.set(machine=vars(staff.machine()))
-        counts = np.bincount(pool.labels)
+        if resources.machine().device != store.get("machine", {}).get("device"):
+            store.set(machine=vars(resources.machine()))
+        counts = np.bincount(data.labels)
         lopsided = counts.max() >= IMBALANCE * counts[counts > 0].min()
         store.set(metric=config.metric or ("balanced_accuracy" if lopsided else "accuracy"))
-        costs = Costs(Machine(**store.get("machine")), CORES, len(dataset.rows(TEST)), pool.problem.shape.size)
-        workers = len(staff.trainers), staff.threads, staff.most_threads
-        setting = Setting(
-            config, store.get("metric"), pool, costs, store.get("backbones"), *workers, current.budget is not None
+        costs = Costs(Machine(**store.get("machine")), CORES, len(dataset.rows(TEST)), data.problem.shape.size)
+        workers = len(resources.trainers), resources.threads, resources.most_threads
+        context = PlanningContext(
+            config, store.get("metric"), data, costs, store.get("backbones"), *workers, current.budget is not None
         )
-        ledger = Ledger(store)
+        history = TrialHistory(store)
         dispatcher = Dispatcher(
-            ledger,
-            staff.trainers,
-            pool,
+            history,
+            resources.trainers,
+            data,
             clock,
             current,
             listener,
-            assign=lambda trial: setting.assignment(trial, ledger.record_to_beat(trial)),
-            expected_seconds=setting.expected_seconds,
+            assign=lambda trial: context.assignment(trial, history.record_to_beat(trial)),
+            expected_seconds=context.expected_seconds,
         )
-        yield Session(store, config, dataset, staff, setting, dispatcher)
+        yield Session(store, config, dataset, resources, context, dispatcher)
 
 
 def _wanted_backbones(config: Config) -> list[str]:

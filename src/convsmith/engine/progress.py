@@ -7,7 +7,7 @@ from convsmith.core.trial import Trial
 
 
 class Clock:
-    """Seconds that the run has been going, over all its sittings."""
+    """Seconds that the run has been going, over all its invocations."""
 
     def __init__(self, started: float, before: float = 0.0) -> None:
         self._origin = started - before

@@ -7,7 +7,7 @@ from convsmith.core.architecture import Architecture, round_width
 from convsmith.core.backbones import BACKBONES
 from convsmith.core.layers import Conv
 from convsmith.core.trial import Fidelity, Trial
-from convsmith.engine.setting import Setting
+from convsmith.engine.context import PlanningContext
 from convsmith.spaces.networks import Candidate, side_of
 from convsmith.spaces.pretrained import backbone_layers
 
@@ -35,14 +35,14 @@ def widest(found: Architecture, factor: float, quick: Check, small: Check, valid
         widths[first] = round_width(widths[first] - (16 if widths[first] > 32 else 8))
 
 
-def ladder(setting: Setting, found: Candidate, least_side: int = 0, sibling: bool = True) -> list[Candidate]:
+def ladder(context: PlanningContext, found: Candidate, least_side: int = 0, sibling: bool = True) -> list[Candidate]:
     """A frozen backbone at each resolution, then its larger sibling: from the cheapest to the best."""
-    layer, shape = found.architecture.backbone, setting.pool.problem.shape
+    layer, shape = found.architecture.backbone, context.data.problem.shape
     assert layer
     backbone = BACKBONES[layer.name]
     sides = [side for side in backbone.sides if least_side <= side <= max(168, 2 * side_of(shape))]
     rungs = [(layer.name, side) for side in sides]
-    if sibling and backbone.larger and backbone.larger in setting.backbones:
+    if sibling and backbone.larger and backbone.larger in context.backbones:
         rungs += [(backbone.larger, side) for side in sides if side >= 140]
     head = found.architecture.layers[-1]
     return [
@@ -52,7 +52,7 @@ def ladder(setting: Setting, found: Candidate, least_side: int = 0, sibling: boo
 
 
 def largest_probe(
-    setting: Setting,
+    context: PlanningContext,
     rungs: list[Candidate],
     seconds: float,
     fidelity: Fidelity,
@@ -60,14 +60,14 @@ def largest_probe(
     overhead: Callable[[Trial], float] = lambda _: 0.0,
 ) -> Trial:
     """The last of the rungs that has time for enough images, or else the first."""
-    images, chosen = len(setting.pool.rows), None
+    images, chosen = len(context.data.rows), None
     for candidate in rungs:
-        probe = setting.trial("finish", candidate, fidelity)
-        loading = setting.costs.machine.python_slowness * (0.5 + probe.params * 1e-8)
-        left, speed = seconds - overhead(probe), setting.images_per_second(candidate, fidelity.threads)
+        probe = context.trial("finish", candidate, fidelity)
+        loading = context.costs.machine.python_slowness * (0.5 + probe.params * 1e-8)
+        left, speed = seconds - overhead(probe), context.images_per_second(candidate, fidelity.threads)
         if chosen is None or (left - loading) * speed >= min(enough, images):
             taken = max(min(left, loading + 1.25 * images / speed), seconds / 20)
-            val_images = max(setting.pool.problem.classes * 3, 300, round(taken * speed / 6))
+            val_images = max(context.data.problem.classes * 3, 300, round(taken * speed / 6))
             chosen = replace(probe, fidelity=replace(fidelity, seconds=taken, val_images=val_images))
     assert chosen
     return chosen

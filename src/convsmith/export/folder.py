@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from convsmith import __version__, runtime
 from convsmith.core.architecture import Architecture
 from convsmith.core.layers import Shape
-from convsmith.core.work import Member, Pool, Problem
+from convsmith.core.work import Member, Problem, TrainingData
 from convsmith.export.onnx_file import write_onnx
 from convsmith.modules.network import Network
 from convsmith.modules.predictor import Predictor
@@ -24,11 +24,13 @@ from convsmith.runtime import standalone
 _TOLERANCE = 2e-3  # in probability
 
 
-def write_model(pool: Pool, members: list[Member], about: dict[str, Any], folder: Path) -> float:
+def write_model(data: TrainingData, members: list[Member], about: dict[str, Any], folder: Path) -> float:
     """Returns the milliseconds that one image takes on one thread. `about` has the classes and the layout."""
-    problem = pool.problem
+    problem = data.problem
     torch.set_num_threads(runtime.CORES)
-    parts = [{"architecture": m.trial.architecture, "views": m.trial.views, "scale": m.scale} for m in members]
+    parts = [
+        {"architecture": m.trial.architecture, "views": m.trial.test_time_flips, "scale": m.scale} for m in members
+    ]
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "model.py").write_text(standalone.source(), "utf-8")
     about = {
@@ -42,7 +44,7 @@ def write_model(pool: Pool, members: list[Member], about: dict[str, Any], folder
     (folder / "model.json").write_text(json.dumps(about, indent=1, ensure_ascii=False), "utf-8")
     predictor = Predictor(problem, [_trained(member, problem) for member in members], about).eval()
     _save_weights(predictor, folder / "weights.safetensors")
-    sample = np.load(pool.path, mmap_mode="r")[pool.rows[np.arange(3) % len(pool.rows)]].astype(np.float32)
+    sample = np.load(data.path, mmap_mode="r")[data.rows[np.arange(3) % len(data.rows)]].astype(np.float32)
     with torch.no_grad():
         expected = predictor(torch.from_numpy(sample)).numpy()
     write_onnx(predictor, sample[:2], folder / "model.onnx")
@@ -53,9 +55,9 @@ def write_model(pool: Pool, members: list[Member], about: dict[str, Any], folder
     return _latency(model, sample[:1])
 
 
-def measure_latency(pool: Pool, members: list[Member], about: dict[str, Any]) -> float:
+def measure_latency(data: TrainingData, members: list[Member], about: dict[str, Any]) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        return write_model(pool, members, about, Path(folder))
+        return write_model(data, members, about, Path(folder))
 
 
 def _trained(member: Member, problem: Problem) -> Network:

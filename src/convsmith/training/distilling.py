@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from convsmith.core.architecture import Architecture
 from convsmith.core.layers import shapes_along
-from convsmith.core.work import Lesson, Pool
+from convsmith.core.work import TeacherFeatures, TrainingData
 from convsmith.modules.network import Network
 
 _COMPONENTS = 64
@@ -22,12 +22,14 @@ def principal_components(features: Tensor, fitted_on: Tensor) -> np.ndarray:
     return (features @ axes[:, -_COMPONENTS:]).half().cpu().numpy()
 
 
-class Pupil(nn.Module):
+class DistillationHead(nn.Module):
     """A second head on the network's last map. It exists only during training, so the limits don't count it."""
 
     targets: Tensor
 
-    def __init__(self, network: Network, architecture: Architecture, pool: Pool, lesson: Lesson) -> None:
+    def __init__(
+        self, network: Network, architecture: Architecture, data: TrainingData, teacher_features: TeacherFeatures
+    ) -> None:
         super().__init__()
         layers = architecture.layers[-len(network.layers) :]
         _, *shapes = shapes_along(layers, network.shape)
@@ -39,16 +41,17 @@ class Pupil(nn.Module):
             nn.ReLU(),
             nn.AdaptiveAvgPool2d(1),
             nn.Flatten(),
-            nn.Linear(_HIDDEN, lesson.features.shape[1]),
+            nn.Linear(_HIDDEN, teacher_features.features.shape[1]),
         )
-        targets = torch.zeros(len(pool.rows), lesson.features.shape[1], dtype=torch.float16)
-        targets[lesson.places] = torch.tensor(lesson.features)  # an image left at zero adds no gradient
+        # An image that is left at zero adds no gradient.
+        targets = torch.zeros(len(data.rows), teacher_features.features.shape[1], dtype=torch.float16)
+        targets[teacher_features.indices] = torch.tensor(teacher_features.features)
         self.register_buffer("targets", targets, persistent=False)
 
     def _keep(self, _module: nn.Module, _inputs: object, output: Tensor) -> None:
         self._map = output
 
-    def forward(self, places: Tensor) -> Tensor:
+    def forward(self, indices: Tensor) -> Tensor:
         """The loss for the images that the network has just classified."""
-        similarity = F.cosine_similarity(self.head(self._map).float(), self.targets[places].float())
+        similarity = F.cosine_similarity(self.head(self._map).float(), self.targets[indices].float())
         return _WEIGHT * (1 - similarity).mean()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from convsmith import metrics
 from convsmith.core.architecture import Architecture
 from convsmith.core.recipe import Recipe
-from convsmith.core.work import Assignment, Pool
+from convsmith.core.work import Assignment, TrainingData
 from convsmith.modules.network import Network
 from convsmith.training.hardware import device, number_type
 from convsmith.training.images import images_of
@@ -24,27 +24,27 @@ _FITTING_COST = 3 * 60 * 2  # multiply-adds for each feature and class of each i
 class Probe(NamedTuple):
     head: dict[str, Tensor]
     logits: np.ndarray  # of the first validation images
-    places: np.ndarray  # of the images that it had time for
+    indices: np.ndarray  # of the images that it had time for
     features: Tensor  # of those, standardised
 
 
-def fit_probe(pool: Pool, job: Assignment, deadline: float | None) -> Probe:
+def fit_probe(data: TrainingData, job: Assignment, deadline: float | None) -> Probe:
     recipe, fidelity = Recipe(**job.trial.recipe), job.trial.fidelity
-    network = Network(Architecture.parse(job.trial.architecture), pool.problem)
-    order = _reading_order(pool, fidelity.val_images)
-    order = order[: max(_fewest_images(pool), round(fidelity.epochs * len(order)))]
-    features = _features(network, pool, order, recipe, deadline)
+    network = Network(Architecture.parse(job.trial.architecture), data.problem)
+    order = _reading_order(data, fidelity.val_images)
+    order = order[: max(_fewest_images(data), round(fidelity.epochs * len(order)))]
+    features = _features(network, data, order, recipe, deadline)
     order = order[: len(features)]
-    labels = torch.from_numpy(pool.labels[order]).to(device())
-    held_out = torch.from_numpy(pool.folds[order] == 0).to(device())
+    labels = torch.from_numpy(data.labels[order]).to(device())
+    held_out = torch.from_numpy(data.folds[order] == 0).to(device())
     spread, centre = torch.std_mean(features[~held_out], 0, correction=0)
     spread += 0.1 * spread.mean() + 1e-8  # a feature that hardly varies is mostly rounding
     features = (features - centre) / spread
 
     def fitted(rows: Tensor, penalty: float, start: Tensor | None) -> Tensor:
-        counts = labels[rows].bincount(minlength=pool.problem.classes).clamp(min=1).float()
+        counts = labels[rows].bincount(minlength=data.problem.classes).clamp(min=1).float()
         # The images were read with rare classes first, so weight them back to what the recipe asks for.
-        wanted = torch.from_numpy(np.bincount(pool.labels, minlength=len(counts))).to(device()) ** (1 - recipe.balance)
+        wanted = torch.from_numpy(np.bincount(data.labels, minlength=len(counts))).to(device()) ** (1 - recipe.balance)
         return _logistic(features[rows], labels[rows], wanted.float() / counts, penalty, start)
 
     tried = []
@@ -61,15 +61,15 @@ def fit_probe(pool: Pool, job: Assignment, deadline: float | None) -> Probe:
     return Probe({f"{last}.weight": weight, f"{last}.bias": head[:, -1] - weight @ centre}, logits, order, features)
 
 
-def _fewest_images(pool: Pool) -> int:
+def _fewest_images(data: TrainingData) -> int:
     """Read even if the time has run out: with fewer, the score would be mostly chance."""
-    return max(200, 5 * pool.problem.classes)
+    return max(200, 5 * data.problem.classes)
 
 
-def _reading_order(pool: Pool, most_val: int | None) -> np.ndarray:
+def _reading_order(data: TrainingData, most_val: int | None) -> np.ndarray:
     """Time may run out anywhere, so validation images are mixed in from the start, and rare classes come early."""
-    val, train = np.flatnonzero(pool.folds == 0)[:most_val], np.flatnonzero(pool.folds > 0)
-    counts = np.bincount(pool.labels[train])[pool.labels[train]]
+    val, train = np.flatnonzero(data.folds == 0)[:most_val], np.flatnonzero(data.folds > 0)
+    counts = np.bincount(data.labels[train])[data.labels[train]]
     train = train[(np.arange(len(train)) * np.sqrt(counts)).argsort(kind="stable")]
     count = np.arange(len(val))
     val_turns = np.maximum(1.5 * count, 4 * count - 200)  # 2 in 5, then 1 in 5
@@ -78,19 +78,21 @@ def _reading_order(pool: Pool, most_val: int | None) -> np.ndarray:
 
 
 @torch.no_grad()
-def _features(network: Network, pool: Pool, order: np.ndarray, recipe: Recipe, deadline: float | None) -> Tensor:
+def _features(
+    network: Network, data: TrainingData, order: np.ndarray, recipe: Recipe, deadline: float | None
+) -> Tensor:
     precision = number_type(recipe.precision)
     body: nn.Module = network.layers[:-1].to(device(), precision, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
-    images = images_of(pool, network.shape)
+    images = images_of(data, network.shape)
     batch = 256 if device().type == "cuda" else max(4, 2**17 * torch.get_num_threads() // network.shape.area)
     parts: list[Tensor] = []
-    least, done = _fewest_images(pool), 0
-    for places in torch.from_numpy(order).to(device()).split(batch):
+    least, done = _fewest_images(data), 0
+    for indices in torch.from_numpy(order).to(device()).split(batch):
         before = time.monotonic()
-        parts.append(body(images[places].to(precision)).flatten(1).float())
-        done += len(places)
+        parts.append(body(images[indices].to(precision)).flatten(1).float())
+        done += len(indices)
         values = done * parts[0].shape[1]
-        still_needed = time.monotonic() - before + values * max(pool.problem.classes, 16) * _FITTING_COST / 4e10
+        still_needed = time.monotonic() - before + values * max(data.problem.classes, 16) * _FITTING_COST / 4e10
         if values > _MOST_FEATURE_VALUES or (deadline and done >= least and time.monotonic() + still_needed > deadline):
             break
     return torch.cat(parts)

@@ -23,7 +23,7 @@ _TRANSFORMS: dict[str, Callable[[Tensor], Tensor]] = {
 def logits_of(
     network: Network,
     images: Images,
-    places: np.ndarray,
+    indices: np.ndarray,
     precision: str = "auto",
     views: Sequence[Sequence[int]] = ((),),
     transform: Callable[[Tensor], Tensor] = lambda images: images,
@@ -32,7 +32,7 @@ def logits_of(
     network.eval()
     size = max(1, (2**21 if device().type == "cuda" else 2**17) // (images.shape.area * len(views)))
     parts = []
-    for part in torch.from_numpy(places).to(device()).split(size):
+    for part in torch.from_numpy(indices).to(device()).split(size):
         batch = transform(images[part]).contiguous(memory_format=torch.channels_last)
         with autocast(precision):
             parts.append(averaged(network, batch, views).float())
@@ -41,7 +41,7 @@ def logits_of(
 
 
 def symmetries_of(
-    network: Network, images: Images, places: np.ndarray, labels: np.ndarray, logits: np.ndarray
+    network: Network, images: Images, indices: np.ndarray, labels: np.ndarray, logits: np.ndarray
 ) -> list[str]:
     """A network that never saw mirrored images does as well on them only if the classes are symmetric.
 
@@ -53,7 +53,7 @@ def symmetries_of(
         return []  # it has learned too little to tell
 
     def holds(name: str) -> bool:
-        still_right = logits_of(network, images, places, transform=_TRANSFORMS[name]).argmax(1) == labels
+        still_right = logits_of(network, images, indices, transform=_TRANSFORMS[name]).argmax(1) == labels
         return not harmed(right, still_right, labels)
 
     if not holds("mirror"):

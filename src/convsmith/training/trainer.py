@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from convsmith import metrics
 from convsmith.core.architecture import Architecture
 from convsmith.core.recipe import Recipe
-from convsmith.core.work import Assignment, Pool
+from convsmith.core.work import Assignment, TrainingData
 from convsmith.modules.backbone import Backbone
 from convsmith.modules.basic import Whitening
 from convsmith.modules.network import Network, to_bytes
 from convsmith.training.augment import augment
-from convsmith.training.distilling import Pupil
+from convsmith.training.distilling import DistillationHead
 from convsmith.training.graphs import Graphed
 from convsmith.training.hardware import autocast, device
 from convsmith.training.images import images_of
@@ -54,15 +54,15 @@ class Progress:
 
 
 class Trainer:
-    def __init__(self, pool: Pool, job: Assignment, train: np.ndarray, val: np.ndarray) -> None:
-        self.pool, self.job, self.train, self.val = pool, job, train, val
+    def __init__(self, data: TrainingData, job: Assignment, train: np.ndarray, val: np.ndarray) -> None:
+        self.data, self.job, self.train, self.val = data, job, train, val
         self.recipe, self.fidelity = Recipe(**job.trial.recipe), job.trial.fidelity
         self.batch = max(2, min(self.recipe.batch, len(train)))
         self.steps = max(self.fidelity.least_steps, math.ceil(self.fidelity.epochs * len(train) / self.batch))
         self.progress = Progress()
         self.val_logits: np.ndarray | None = None  # from before the validation images were trained on
         self._best_weights: dict[str, Tensor] = {}
-        self._labels = torch.from_numpy(pool.labels).to(device())
+        self._labels = torch.from_numpy(data.labels).to(device())
         self._loss_sum = torch.zeros((), device=device())
         self._begin()
         if job.checkpoint:
@@ -71,11 +71,15 @@ class Trainer:
     def _begin(self) -> None:
         torch.manual_seed(self.job.seed + self.progress.restarts)
         architecture = Architecture.parse(self.job.trial.architecture)
-        network = self.network = Network(architecture, self.pool.problem)
-        self._pupil = Pupil(network, architecture, self.pool, self.job.lesson) if self.job.lesson else None
-        trained = nn.ModuleList(filter(None, (network, self._pupil)))
+        network = self.network = Network(architecture, self.data.problem)
+        self._distillation = (
+            DistillationHead(network, architecture, self.data, self.job.teacher_features)
+            if self.job.teacher_features
+            else None
+        )
+        trained = nn.ModuleList(filter(None, (network, self._distillation)))
         trained.to(device(), memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.images = images_of(self.pool, network.shape)
+        self.images = images_of(self.data, network.shape)
         for module in network.modules():
             if isinstance(module, Backbone):
                 module.unfreeze(self.recipe.unfreeze)
@@ -93,22 +97,22 @@ class Trainer:
         return Graphed(step) if self.images.on_card else step
 
     def _step(self, augmentation: Recipe, batch: Tensor) -> None:
-        places, phases = batch
-        images = augment(self.images[places], phases, augmentation)
+        indices, phases = batch
+        images = augment(self.images[indices], phases, augmentation)
         with autocast(self.recipe.precision):
             logits = self.network.classify(images).float()
-            taught = self._pupil(places) if self._pupil else None
-        loss = F.cross_entropy(logits, self._labels[places], label_smoothing=self.recipe.label_smoothing)
-        (loss if taught is None else loss + taught).backward()
+            distilled = self._distillation(indices) if self._distillation else None
+        loss = F.cross_entropy(logits, self._labels[indices], label_smoothing=self.recipe.label_smoothing)
+        (loss if distilled is None else loss + distilled).backward()
         self._optimiser.step()
         self._loss_sum += loss.detach()
 
     def _batches(self) -> Iterator[Tensor]:
-        places = self.train
+        indices = self.train
         if self.val_logits is not None:  # twice, since they have less time left to be learned
-            held_out = np.flatnonzero(self.pool.folds == 0)
-            places = np.concatenate([self.train, held_out, held_out])
-        return batches(places, self.pool.labels, self.batch, self.recipe.balance, self.job.seed, self.progress.step)
+            held_out = np.flatnonzero(self.data.folds == 0)
+            indices = np.concatenate([self.train, held_out, held_out])
+        return batches(indices, self.data.labels, self.batch, self.recipe.balance, self.job.seed, self.progress.step)
 
     def run(self, seconds: float | None, pause_after: float) -> bool:
         """Train until the steps or the seconds are used up. False if it paused first."""
@@ -165,7 +169,9 @@ class Trainer:
 
     def _scoring_steps(self) -> float:
         """The scoring that is still to come, in training steps."""
-        return (self.val_logits is None) * _SCORING_COST * len(self.val) * len(self.job.trial.views) / self.batch
+        return (
+            (self.val_logits is None) * _SCORING_COST * len(self.val) * len(self.job.trial.test_time_flips) / self.batch
+        )
 
     def _note_loss(self, steps: int) -> None:
         loss = self._loss_sum.item() / steps
@@ -179,27 +185,27 @@ class Trainer:
         now = self.progress
         if not (self.fidelity.stop_hopeless and 0.5 <= now.share < 0.7 and now.step >= 30):
             return False
-        odds = np.bincount(self.pool.labels[self.train], minlength=self.pool.problem.classes) + 1e-9
+        odds = np.bincount(self.data.labels[self.train], minlength=self.data.problem.classes) + 1e-9
         odds **= 1 - self.recipe.balance
         smoothing = self.recipe.label_smoothing
         targets = (1 - smoothing) * odds / odds.sum() + smoothing / len(odds)
         return bool(min(loss for _, loss in now.curve[-3:]) > -0.998 * targets @ np.log(targets))
 
     def score_validation(self) -> np.ndarray:
-        logits = logits_of(self.network, self.images, self.val, self.recipe.precision, self.job.trial.views)
+        logits = logits_of(self.network, self.images, self.val, self.recipe.precision, self.job.trial.test_time_flips)
         if not np.isfinite(logits).all():
             raise DivergedError("its outputs aren't finite")
         return logits
 
     def _validation_score(self, metric: str | None = None) -> float:
         probabilities = metrics.softmax(self.score_validation())
-        return metrics.score(probabilities, self.pool.labels[self.val], metric or self.job.metric)
+        return metrics.score(probabilities, self.data.labels[self.val], metric or self.job.metric)
 
     def _worth_restarting(self) -> bool:
         """If it is still at chance."""
         if self.progress.restarts >= self.recipe.restarts or self.progress.share >= 0.5:
             return False
-        labels = self.pool.labels[self.val]
+        labels = self.data.labels[self.val]
         chance = 1 / len(np.unique(labels))
         return self._validation_score("balanced_accuracy") < chance + math.sqrt(chance * (1 - chance) / len(labels))
 
@@ -214,7 +220,7 @@ class Trainer:
 
     def checkpoint(self) -> bytes:
         parts = {"network": self.network.state_dict(), "optimiser": self._optimiser.state(), "best": self._best_weights}
-        parts["pupil"] = self._pupil.state_dict() if self._pupil else {}
+        parts["pupil"] = self._distillation.state_dict() if self._distillation else {}
         tensors = {f"{part}:{name}": tensor for part, named in parts.items() for name, tensor in named.items()}
         tensors["progress:"] = torch.tensor(list(json.dumps(asdict(self.progress)).encode()), dtype=torch.uint8)
         tensors["random:"] = torch.get_rng_state()
@@ -227,8 +233,8 @@ class Trainer:
             return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
 
         self.network.load_state_dict(part("network:"))
-        if self._pupil:
-            self._pupil.load_state_dict(part("pupil:"))
+        if self._distillation:
+            self._distillation.load_state_dict(part("pupil:"))
         self._optimiser.restore(part("optimiser:"))
         self._best_weights = part("best:")
         self.progress = Progress(**json.loads(bytes(tensors["progress:"].tolist())))

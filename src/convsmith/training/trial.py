@@ -8,7 +8,7 @@ import torch
 
 from convsmith import metrics
 from convsmith.core.trial import Result
-from convsmith.core.work import Assignment, Lesson, Outcome, Pool
+from convsmith.core.work import Assignment, Outcome, TeacherFeatures, TrainingData
 from convsmith.modules.network import to_bytes
 from convsmith.training.distilling import principal_components
 from convsmith.training.hardware import device
@@ -20,10 +20,10 @@ _SYMMETRY_IMAGES = 400
 _MACS_A_THREAD = 10**9  # with less in a step, threads spend their time waiting for each other
 
 
-def run_trial(pool: Pool, job: Assignment) -> Outcome:
-    began, deadline = time.monotonic(), _set_up(pool, job)
+def run_trial(data: TrainingData, job: Assignment) -> Outcome:
+    began, deadline = time.monotonic(), _set_up(data, job)
     try:
-        outcome = (_probe if job.trial.family == "frozen" else _train)(pool, job, deadline)
+        outcome = (_probe if job.trial.family == "frozen" else _train)(data, job, deadline)
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
             raise MemoryError(str(error)[:200] or "out of memory") from None
@@ -31,18 +31,18 @@ def run_trial(pool: Pool, job: Assignment) -> Outcome:
     return replace(outcome, result=replace(outcome.result, seconds=time.monotonic() - began))
 
 
-def teach(pool: Pool, job: Assignment) -> tuple[Result, Lesson]:
+def teach(data: TrainingData, job: Assignment) -> tuple[Result, TeacherFeatures]:
     """How well a frozen backbone does, and what it sees in each image."""
-    probe = fit_probe(pool, job, _set_up(pool, job))
-    features = principal_components(probe.features, torch.from_numpy(pool.folds[probe.places] > 0))
-    return _scored(probe.logits, pool.labels[: len(probe.logits)], job), Lesson(probe.places, features)
+    probe = fit_probe(data, job, _set_up(data, job))
+    features = principal_components(probe.features, torch.from_numpy(data.folds[probe.indices] > 0))
+    return _scored(probe.logits, data.labels[: len(probe.logits)], job), TeacherFeatures(probe.indices, features)
 
 
-def _set_up(pool: Pool, job: Assignment) -> float | None:
+def _set_up(data: TrainingData, job: Assignment) -> float | None:
     """Returns the deadline."""
     fidelity = job.trial.fidelity
     device()
-    work = job.trial.macs * min(job.trial.recipe["batch"], len(pool.rows))
+    work = job.trial.macs * min(job.trial.recipe["batch"], len(data.rows))
     torch.set_num_threads(min(fidelity.threads, 1 + work // _MACS_A_THREAD))
     return None if fidelity.seconds is None else time.monotonic() + fidelity.seconds
 
@@ -50,37 +50,37 @@ def _set_up(pool: Pool, job: Assignment) -> float | None:
 def _scored(logits: np.ndarray, labels: np.ndarray, job: Assignment) -> Result:
     score = metrics.score(metrics.softmax(logits.astype(np.float64)), labels, job.metric)
     merit = metrics.merit(logits, labels, job.metric) if job.smooth_score else score
-    return Result("done", score, merit - job.handicap, len(labels))
+    return Result("done", score, merit - job.complexity_penalty, len(labels))
 
 
 def _sets_record(result: Result, job: Assignment) -> bool:
     return result.merit is not None and result.merit > job.record
 
 
-def _probe(pool: Pool, job: Assignment, deadline: float | None) -> Outcome:
+def _probe(data: TrainingData, job: Assignment, deadline: float | None) -> Outcome:
     began = time.monotonic()
-    head, logits, places, _ = fit_probe(pool, job, deadline)
-    result = _scored(logits, pool.labels[: len(logits)], job)
-    result = replace(result, images=len(places), images_per_second=len(places) / (time.monotonic() - began))
+    head, logits, indices, _ = fit_probe(data, job, deadline)
+    result = _scored(logits, data.labels[: len(logits)], job)
+    result = replace(result, images=len(indices), images_per_second=len(indices) / (time.monotonic() - began))
     return Outcome(result, logits, to_bytes(head) if _sets_record(result, job) else None)
 
 
-def _train(pool: Pool, job: Assignment, deadline: float | None) -> Outcome:
+def _train(data: TrainingData, job: Assignment, deadline: float | None) -> Outcome:
     """Fold 0 comes last, so that the weights which are kept never saw the validation split."""
     fidelity = job.trial.fidelity
-    folds = [fold for fold in reversed(range(fidelity.folds)) if 0 < (pool.folds == fold).sum() < len(pool.folds)]
-    all_logits, all_places = [], []
+    folds = [fold for fold in reversed(range(fidelity.folds)) if 0 < (data.folds == fold).sum() < len(data.folds)]
+    all_logits, all_indices = [], []
     for done, fold in enumerate(folds):
-        val = np.flatnonzero(pool.folds == fold)[: fidelity.val_images]
-        trainer = Trainer(pool, job, np.flatnonzero(pool.folds != fold), val)
+        val = np.flatnonzero(data.folds == fold)[: fidelity.val_images]
+        trainer = Trainer(data, job, np.flatnonzero(data.folds != fold), val)
         seconds = deadline and (deadline - time.monotonic()) / (len(folds) - done)
         if not trainer.run(seconds, job.pause_after if len(folds) == 1 else np.inf):
             return Outcome(Result(), checkpoint=trainer.checkpoint())
         all_logits.append(trainer.score_validation() if trainer.val_logits is None else trainer.val_logits)
-        all_places.append(val)
+        all_indices.append(val)
     progress, logits = trainer.progress, all_logits[-1]
     result = replace(
-        _scored(np.concatenate(all_logits), pool.labels[np.concatenate(all_places)], job),
+        _scored(np.concatenate(all_logits), data.labels[np.concatenate(all_indices)], job),
         state="stopped" if progress.cut_short else "done",
         images=progress.step * trainer.batch,
         images_per_second=progress.step * trainer.batch / progress.seconds,
@@ -90,6 +90,6 @@ def _train(pool: Pool, job: Assignment, deadline: float | None) -> Outcome:
         return Outcome(result)
     if job.check_symmetries:
         few = val[:_SYMMETRY_IMAGES]
-        found = symmetries_of(trainer.network, trainer.images, few, pool.labels[few], logits[: len(few)])
+        found = symmetries_of(trainer.network, trainer.images, few, data.labels[few], logits[: len(few)])
         result = replace(result, symmetries=found)
     return Outcome(result, logits, to_bytes(trainer.network.state_dict()))

@@ -12,7 +12,7 @@ from threading import Lock
 from typing import Any
 
 from convsmith.core.errors import InputError
-from convsmith.core.work import Pool
+from convsmith.core.work import TrainingData
 from convsmith.workers.tasks import Reply, Task, WorkerLostError, perform
 
 _CHUNK_BYTES = 2**25
@@ -72,7 +72,7 @@ class RayWorker:
         try:
             if not self._node:
                 self._introduce()
-            arguments = tuple(self._sent(x) if isinstance(x, Pool) else x for x in task.arguments)
+            arguments = tuple(self._sent(x) if isinstance(x, TrainingData) else x for x in task.arguments)
             reply: Reply = self._ray.get(
                 self._actor.perform.remote(replace(task, arguments=arguments)), timeout=task.timeout
             )
@@ -89,16 +89,16 @@ class RayWorker:
             raise InputError(f"--ray: a node has {theirs}, and this machine {_versions()}. Install the same on all")
         self._node = node
 
-    def _sent(self, pool: Pool) -> Pool:
-        key = self._node, pool.path
+    def _sent(self, data: TrainingData) -> TrainingData:
+        key = self._node, data.path
         with self._cluster.sending[self._node]:
             if key not in self._cluster.copies:
                 name = f"convsmith-{os.urandom(8).hex()}.npy"
-                with open(pool.path, "rb") as file:
+                with open(data.path, "rb") as file:
                     while chunk := file.read(_CHUNK_BYTES):
                         path = self._ray.get(self._actor.write.remote(name, file.tell() - len(chunk), chunk))
                 self._cluster.copies[key] = path
-        return replace(pool, path=self._cluster.copies[key])
+        return replace(data, path=self._cluster.copies[key])
 
     def stop(self) -> None:
         with suppress(self._ray.exceptions.RayError):

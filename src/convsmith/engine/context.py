@@ -10,7 +10,7 @@ import numpy as np
 from convsmith.core.architecture import Architecture
 from convsmith.core.config import Config
 from convsmith.core.trial import Fidelity, Stage, Trial
-from convsmith.core.work import Assignment, Machine, Pool
+from convsmith.core.work import Assignment, Machine, TrainingData
 from convsmith.engine.costs import Costs, speed_up
 from convsmith.engine.recipes import recipe_for
 from convsmith.spaces.networks import Candidate
@@ -28,10 +28,10 @@ def is_frozen(candidate: Candidate) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Setting:
+class PlanningContext:
     config: Config
     metric: str
-    pool: Pool
+    data: TrainingData
     measured: Costs
     backbones: Sequence[str]
     workers: int
@@ -46,37 +46,37 @@ class Setting:
 
     @cached_property
     def train_images(self) -> int:
-        return int(np.count_nonzero(self.pool.folds))
+        return int(np.count_nonzero(self.data.folds))
 
     @cached_property
     def usual_speed(self) -> float:
         """Images a second on one worker, for the default space's first network."""
-        modern = ModernSpace(self.pool.problem)
+        modern = ModernSpace(self.data.problem)
         return self.images_per_second(modern.complete(modern.starts()[0]).candidate, self.threads)
 
     @property
     def val_images(self) -> int:
-        return len(self.pool.folds) - self.train_images
+        return len(self.data.folds) - self.train_images
 
     @property
     def limited(self) -> bool:
         return bool(self.config.max_params or self.config.max_latency)
 
     def valid(self, architecture: Architecture) -> bool:
-        return architecture.takes(self.pool.problem.shape)
+        return architecture.takes(self.data.problem.shape)
 
     def small_enough(self, architecture: Architecture) -> bool:
-        return architecture.cost(self.pool.problem.shape).params <= (self.config.max_params or math.inf)
+        return architecture.cost(self.data.problem.shape).params <= (self.config.max_params or math.inf)
 
     def quick_enough(self, architecture: Architecture, slowdown: float = 1.0) -> bool:
-        latency = self.measured.latency(architecture, architecture.cost(self.pool.problem.shape).macs)
+        latency = self.measured.latency(architecture, architecture.cost(self.data.problem.shape).macs)
         return slowdown * latency <= (self.config.max_latency or math.inf)
 
     def within_limits(self, architecture: Architecture, slowdown: float = 1.0) -> bool:
         return not self.limited or (self.small_enough(architecture) and self.quick_enough(architecture, slowdown))
 
     def images_per_second(self, candidate: Candidate, threads: int) -> float:
-        macs = candidate.architecture.cost(self.pool.problem.shape).macs
+        macs = candidate.architecture.cost(self.data.problem.shape).macs
         return self.costs.images_per_second(candidate.architecture, macs, is_frozen(candidate)) * speed_up(threads)
 
     def trial(self, stage: Stage, candidate: Candidate, fidelity: Fidelity, symmetries: Sequence[str] = ()) -> Trial:
@@ -86,7 +86,7 @@ class Setting:
             images = fidelity.seconds / fidelity.folds * self.images_per_second(candidate, fidelity.threads)
             epochs = min(epochs, images / self.train_images)
             fidelity = fidelity if self.timed else replace(fidelity, epochs=epochs, seconds=None)
-        _, params, macs = candidate.architecture.cost(self.pool.problem.shape)
+        _, params, macs = candidate.architecture.cost(self.data.problem.shape)
         recipe = recipe_for(candidate, params, self.config, self.metric, self.train_images, epochs, symmetries)
         latency = round(1000 * self.measured.latency(candidate.architecture, macs), 4)
         return Trial(
@@ -96,12 +96,14 @@ class Setting:
     def expected_seconds(self, trial: Trial) -> float:
         architecture, fidelity = Architecture.parse(trial.architecture), trial.fidelity
         speed = self.measured.images_per_second(architecture, trial.macs, trial.family == "frozen")
-        return fidelity.folds * fidelity.epochs * len(self.pool.folds) / speed
+        return fidelity.folds * fidelity.epochs * len(self.data.folds) / speed
 
     def assignment(self, trial: Trial, record: float) -> Assignment:
         plan = self.config.plan
         # Symmetry shows only in a network that has never seen mirrored images, its pretraining included.
         check = plan.adapt and trial.stage == "find" and trial.family == "scratch"
-        handicap = plan.parsimony * math.log2(1 + trial.macs / (_FREE_MACS_A_PIXEL * self.pool.problem.shape.area))
+        complexity_penalty = plan.parsimony * math.log2(
+            1 + trial.macs / (_FREE_MACS_A_PIXEL * self.data.problem.shape.area)
+        )
         seed = self.config.seed + 7919 * trial.id
-        return Assignment(trial, seed, self.metric, plan.smooth_score, handicap, record, check)
+        return Assignment(trial, seed, self.metric, plan.smooth_score, complexity_penalty, record, check)

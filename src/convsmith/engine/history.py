@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from convsmith.core.trial import Stage, Trial
-from convsmith.core.work import Assignment, Lesson, Outcome
-from convsmith.store import LESSON, Store, write_atomically
+from convsmith.core.work import Assignment, Outcome, TeacherFeatures
+from convsmith.store import TEACHER_FEATURES, Store, write_atomically
 
 
-class Ledger:
+class TrialHistory:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.trials = {trial.id: trial for trial in store.trials()}
@@ -77,11 +77,11 @@ class Ledger:
         fidelity, checkpoint = job.trial.fidelity, self.store.trial_file(job.trial.id, "checkpoint")
         if checkpoint.exists():
             job = replace(job, checkpoint=checkpoint.read_bytes())
-        elif fidelity.carried_from:
-            job = replace(job, weights=self.store.trial_file(fidelity.carried_from, "weights").read_bytes())
-        if fidelity.taught:
-            with np.load(self.store.folder / LESSON) as arrays:
-                job = replace(job, lesson=Lesson(**arrays))
+        elif fidelity.warm_start:
+            job = replace(job, weights=self.store.trial_file(fidelity.warm_start, "weights").read_bytes())
+        if fidelity.distilled:
+            with np.load(self.store.folder / TEACHER_FEATURES) as arrays:
+                job = replace(job, teacher_features=TeacherFeatures(*arrays.values()))
         return job
 
     def discard_files(self, trial: Trial) -> None:

@@ -11,8 +11,8 @@ from convsmith.core.errors import InputError, RunError
 from convsmith.core.work import Machine
 from convsmith.runtime import CORES
 from convsmith.workers.cluster import connected
-from convsmith.workers.crew import Crew
 from convsmith.workers.local import LocalWorker
+from convsmith.workers.pool import WorkerPool
 from convsmith.workers.tasks import Task, TaskError
 
 MOST_WORKERS = 16  # by default: each takes most of a gigabyte
@@ -20,9 +20,9 @@ _WORKERS_A_CARD = 4
 
 
 @dataclass(frozen=True)
-class Staff:
-    trainers: Crew
-    exporters: Crew  # always on this machine, since they write into the run
+class Resources:
+    trainers: WorkerPool
+    exporters: WorkerPool  # always on this machine, since they write into the run
     threads: int
     most_threads: int
 
@@ -30,16 +30,16 @@ class Staff:
         return _measured(self.trainers)
 
 
-def _measured(crew: Crew) -> Machine:
+def _measured(worker_pool: WorkerPool) -> Machine:
     try:
-        machine: Machine = crew.ready.result()
+        machine: Machine = worker_pool.ready.result()
     except TaskError as error:
         raise RunError(f"a worker couldn't start: {error}") from None
     return machine
 
 
 @contextmanager
-def staffed(config: Config, with_timm: bool) -> Iterator[Staff]:
+def acquire_resources(config: Config, with_timm: bool) -> Iterator[Resources]:
     def warm_up(with_timm: bool, threads: int) -> Task:
         return Task("convsmith.training.hardware:warm_up", (with_timm, threads, config.recipe.precision), timeout=600)
 
@@ -48,21 +48,23 @@ def staffed(config: Config, with_timm: bool) -> Iterator[Staff]:
             cluster = stack.enter_context(connected(config.ray, use_cards=config.device != "cpu"))
             if config.device == "cuda" and not cluster.cards:
                 raise InputError("--device cuda: the cluster has no GPU")
-            trainers = stack.enter_context(Crew(cluster.workers(config.workers), warm_up(with_timm, 1)))
-            yield Staff(trainers, stack.enter_context(Crew([LocalWorker("", 1)], warm_up(False, 1))), 1, 1)
+            trainers = stack.enter_context(WorkerPool(cluster.workers(config.workers), warm_up(with_timm, 1)))
+            yield Resources(trainers, stack.enter_context(WorkerPool([LocalWorker("", 1)], warm_up(False, 1))), 1, 1)
             return
         if config.device == "cuda" or (config.device is None and shutil.which("nvidia-smi")):
-            crew = stack.enter_context(Crew([LocalWorker(None, 1)], warm_up(with_timm, 1)))
-            if cards := _measured(crew).cards:
+            worker_pool = stack.enter_context(WorkerPool([LocalWorker(None, 1)], warm_up(with_timm, 1)))
+            if cards := _measured(worker_pool).cards:
                 visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(cards)))).split(",")
                 count = config.workers or max(cards, min(cards * _WORKERS_A_CARD, CORES))
-                crew.add([LocalWorker(visible[place % cards], 1) for place in range(1, count)])
-                yield Staff(crew, crew, 1, 1)
+                worker_pool.add([LocalWorker(visible[place % cards], 1) for place in range(1, count)])
+                yield Resources(worker_pool, worker_pool, 1, 1)
                 return
-            crew.close()
+            worker_pool.close()
             if config.device == "cuda":
                 raise InputError("--device cuda: PyTorch finds no CUDA GPU here. Use --device cpu")
         count = config.workers or min(CORES, MOST_WORKERS)
         threads = max(1, CORES // count)
-        crew = stack.enter_context(Crew([LocalWorker("", threads) for _ in range(count)], warm_up(with_timm, threads)))
-        yield Staff(crew, crew, threads, CORES)
+        worker_pool = stack.enter_context(
+            WorkerPool([LocalWorker("", threads) for _ in range(count)], warm_up(with_timm, threads))
+        )
+        yield Resources(worker_pool, worker_pool, threads, CORES)

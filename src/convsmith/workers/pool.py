@@ -19,7 +19,7 @@ class Worker(Protocol):
     def stop(self) -> None: ...
 
 
-class Crew:
+class WorkerPool:
     """Each worker runs `warm_up` when it starts, and again when it is replaced. `ready` has the first answer."""
 
     def __init__(self, workers: Sequence[Worker], warm_up: Task) -> None:
@@ -75,7 +75,7 @@ class Crew:
                 worker.start()
             return not self._closed
 
-    def __enter__(self) -> "Crew":
+    def __enter__(self) -> "WorkerPool":
         return self
 
     def __exit__(self, *_: object) -> None:
