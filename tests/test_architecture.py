@@ -4,7 +4,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from convsmith import Architecture, InputError
-from convsmith.core.backbones import BACKBONES
+from convsmith.core.backbones import BACKBONES, DEFAULTS
 from convsmith.core.layers import Shape
 from convsmith.core.work import Problem
 from convsmith.modules.basic import Resizing, SameConv, Whitening, same_pool
@@ -68,7 +68,7 @@ def test_wrong_text_is_refused_with_its_cause(text, words):
         Architecture.parse(text).check(Shape(3, 16, 16), 2)
 
 
-@pytest.mark.parametrize(("name", "channels"), list(zip(BACKBONES, (3, 5, 1, 2, 3, 4), strict=True)))
+@pytest.mark.parametrize(("name", "channels"), list(zip(DEFAULTS, (3, 5, 1, 3, 1, 2, 3, 4), strict=True)))
 def test_backbone_table_matches_timm(name, channels):
     shape = Shape(channels, 20, 20)
     for depth in list(BACKBONES[name].cuts)[: 1 if name == "dinov2_base" else None]:

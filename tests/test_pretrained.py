@@ -1,6 +1,10 @@
 """With random weights in a cache of the tests' own, so that nothing is downloaded."""
 
+import hashlib
+import json
 import os
+import re
+import shutil
 import socket
 
 import numpy as np
@@ -12,6 +16,7 @@ from support import class_folders, cli, cli_json, labelled
 
 import convsmith
 from convsmith.core.backbones import BACKBONES
+from convsmith.modules.profiling import describe, profile
 
 
 @pytest.fixture
@@ -23,16 +28,57 @@ def offline(tmp_path):
         yield os.environ | hub | {"no_proxy": "127.0.0.1"}
 
 
-def cache_random_weights(environment, name):
-    folder = os.path.join(environment["HF_HUB_CACHE"], f"models--timm--{BACKBONES[name].timm_name}")
-    for part in ("refs", f"snapshots/{'0' * 40}"):
-        os.makedirs(f"{folder}/{part}")
-    with open(f"{folder}/refs/main", "w") as file:
-        file.write("0" * 40)
+def save_random_weights(folder, architecture, **options):
+    os.makedirs(folder)
     torch.manual_seed(0)
-    save_file(
-        timm.create_model(BACKBONES[name].timm_name).state_dict(), f"{folder}/snapshots/{'0' * 40}/model.safetensors"
+    save_file(timm.create_model(architecture, **options).state_dict(), f"{folder}/model.safetensors")
+
+
+def cache_random_weights(environment, name):
+    weights = BACKBONES[name].weights
+    folder = os.path.join(environment["HF_HUB_CACHE"], "models--" + weights.source.replace("/", "--"))
+    save_random_weights(f"{folder}/snapshots/{weights.revision}", weights.architecture)
+
+
+def local_backbone(folder, architecture, stated=None, **options):
+    """As `timm.models.save_for_hf` lays it out."""
+    save_random_weights(folder, architecture, num_classes=0, **options)
+    about = timm.get_pretrained_cfg(architecture).to_dict(remove_source=True) | {"license": "cc-by-nc-4.0"}
+    config = {"architecture": architecture, "num_classes": 0, "pretrained_cfg": about}
+    (folder / "config.json").write_text(json.dumps(config | {"model_args": options if stated is None else stated}))
+    return folder
+
+
+@pytest.mark.parametrize("name", ["resnet18", "mobilenetv4_small", "dinov2_small"])
+def test_the_default_descriptions_are_what_profiling_gives(name):
+    assert profile(name, BACKBONES[name].weights) == BACKBONES[name]
+
+
+def test_a_local_backbone_races_and_its_model_opens_without_it(tmp_path, offline):
+    folder = local_backbone(tmp_path / "My Pathology", "vit_tiny_patch16_224", depth=4, reg_tokens=2, init_values=1.0)
+    class_folders(tmp_path / "data")
+    (tmp_path / "short.toml").write_text("[plan]\nfind_epochs = 1\nfinish_epochs = 1\ntune_ratio = 0\ngrow = false")
+    options = ("--backbone", folder.name, "--space", "pretrained", "--no-pretrained", "--config", "short.toml")
+    cli("search", "data", "--out", "run", "--trials", 1, *options, cwd=tmp_path, env=offline)
+    weights_hash = hashlib.sha256((folder / "model.safetensors").read_bytes()).hexdigest()
+    shutil.rmtree(folder)
+    text = (tmp_path / "run/model/model.json").read_text()
+    about = json.loads(text)["backbones"][0]["weights"]
+    assert (about["sha256"], about["licence"]) == (weights_hash, "cc-by-nc-4.0") and str(tmp_path) not in text
+    run, images = convsmith.load(tmp_path / "run"), labelled(2)[0]
+    assert "Pretrained(my_pathology-" in run.best["architecture"] and run.best["test"]["accuracy"] == 1
+    np.testing.assert_allclose(
+        run.module()(torch.tensor(images).float()).detach(), run.predict_proba(images), atol=1e-3
     )
+    assert sum(weight.numel() for weight in run.module().parameters()) == run.best["params"]
+    cli("report", tmp_path / "run")
+    assert "gone or has changed" in cli("resume", tmp_path / "run", "--trials", 1, status=2).stderr
+
+
+def test_weights_that_do_not_fit_their_architecture_are_refused(tmp_path):
+    folder = local_backbone(tmp_path / "scaled", "vit_tiny_patch16_224", {"depth": 4}, depth=4, init_values=1.0)
+    assert re.search(r"ls1\.gamma is left over.*model_args", str(describe(str(folder))))
+    assert "not a folder" in str(describe("resnet_of_my_dreams"))
 
 
 def test_with_no_network_the_search_says_so_and_goes_on(tmp_path, offline):

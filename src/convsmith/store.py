@@ -10,12 +10,14 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
+from convsmith.core.backbones import DEFAULTS, Backbone, register
 from convsmith.core.errors import InputError
 from convsmith.core.trial import Fidelity, Result, Trial
 
 FORMAT_VERSION = 2
 DATABASE = "run.sqlite"
 PREDICTIONS = "predictions.npz"  # of the delivered model, on the test split or else the validation split
+BACKBONE_DESCRIPTIONS = "backbone_descriptions"  # a fact
 TEACHER_FEATURES = "trials/lesson.npz"  # its arrays are the indices and the features
 # Format 1's names for the fields of a Fidelity.
 _RENAMED = {"averaged_views": "test_time_augmentation", "taught": "distilled", "carried_from": "warm_start"}
@@ -104,6 +106,13 @@ class Store:
     def set(self, **facts: Any) -> None:
         with self._db:
             self._db.executemany("REPLACE INTO facts VALUES (?, ?)", [(k, json.dumps(v)) for k, v in facts.items()])
+
+    def own_backbones(self) -> tuple[Backbone, ...]:
+        """Those of `--backbone`. This registers them, so that the run's architectures can be measured and built."""
+        records = self.get(BACKBONE_DESCRIPTIONS, [])
+        own = tuple(Backbone.restored(record) for record in records if record["name"] not in DEFAULTS)
+        register(own)
+        return own
 
     def save(self, trial: Trial) -> None:
         """Add a trial, or update one that is running. A finished trial's record never changes."""

@@ -32,6 +32,9 @@ def _normalised(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
     out = {key.replace("-", "_"): value for key, value in values.items()}
     if (refused := out.pop("no_pretrained", None)) is not None:
         out["pretrained"] = not refused
+    if isinstance(given := out.get("backbone"), str | os.PathLike | list | tuple):
+        names = given if isinstance(given, list | tuple) else [given]
+        out["backbone"] = [located(name, base) if isinstance(name, str | os.PathLike) else name for name in names]
     return out | {key: located(out[key], base) for key in _PATHS if isinstance(out.get(key), str | os.PathLike)}
 
 

@@ -51,7 +51,9 @@ TRAINING = {
     "metric": _option(
         "Model", str, "NAME", "accuracy, balanced_accuracy, auc or f1. By default as the class sizes suggest."
     ),
-    "no_pretrained": _option("Model", bool, None, "Train from scratch, and download nothing.", "--no-pretrained"),
+    "no_pretrained": _option(
+        "Model", bool, None, "Use none of the default pretrained networks, and download nothing.", "--no-pretrained"
+    ),
     "private": _option("Model", bool, None, "Keep images, file names and group ids out of the report.", "--private"),
     "workers": _option("Hardware", int, "N", "Worker processes. One for each core by default."),
     "device": _option("Hardware", str, "cpu|cuda", "A GPU by default, if there is one."),
@@ -70,6 +72,12 @@ SEARCH = {
         "NAME",
         "auto (the default), modern, pretrained, residual, dense, parallel, recurrent, cell, "
         "qpaper, metaqnn or bayespaper.",
+    ),
+    "backbone": _option(
+        "Model",
+        list[str],
+        "NAME",
+        "A timm name, an hf-hub: id or a folder of such weights joins the race. May be repeated.",
     ),
     "max_params": _option("Model", int, "N", "A hard limit on the model's parameters."),
     "max_latency": _option(

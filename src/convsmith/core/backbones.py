@@ -1,94 +1,102 @@
-"""The pretrained networks that may join a search. All are timm models under Apache-2.0."""
+"""Pretrained networks, each described by profiling it (`modules/profiling.py`), and known by name once registered."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from importlib.resources import files
+from pathlib import PurePath
+from typing import Any, NamedTuple
 
-REFERENCE_SIDE = 224
-WEIGHTS_FILE = "model.safetensors"
 TEACHERS = ("dinov2_small", "dinov2_base")
+LARGER = {"dinov2_small": "dinov2_base"}  # the sibling to move up to when time allows
+
+_TOKENS_A_SIDE = (4, 5, 6, 7, 8, 9, 10, 11, 12, 14, 16)
+_CNN_SIDES = (64, 96, 128, 160, 224)
+_DENSE_EFFICIENCY = 0.7  # the share of a large matrix product's speed that ordinary layers reach
+_DEPTHWISE_MACS = 800  # a depthwise layer is bound by memory: each value that it writes takes as long as this many
 
 
 class Cut(NamedTuple):
-    """A backbone kept up to some depth. `macs` is for a square image of the reference side."""
+    """A backbone kept up to some depth. The last two are for a square image of its `side`."""
 
     features: int
-    params: int
+    params: int  # without a transformer's position embedding, which grows with the image
     macs: int
+    depthwise_values: int
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Where a backbone comes from, and what timm needs to build it."""
+
+    architecture: str
+    source: str  # a repository of the Hugging Face Hub, or an absolute folder
+    file: str = "model.safetensors"
+    revision: str | None = None  # the repository's commit; None for a folder
+    sha256: str = ""
+    licence: str = "unknown"
+    model_args: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    pretrained_cfg: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
 class Backbone:
-    timm_name: str
-    cuts: dict[int, Cut]  # by depth: blocks of a transformer, stages of a CNN
-    sides: tuple[int, ...]  # the resolutions worth trying
-    params_per_channel: int  # of the first convolution
+    name: str
+    weights: Weights
+    cuts: Mapping[int, Cut] = field(default_factory=dict, hash=False)  # by blocks of a transformer, or stages of a CNN
+    side: int = 224  # at which it was profiled
     smallest_side: int = 32
-    patch: int = 0  # transformers only
-    larger: str | None = None  # the sibling to move up to when time allows
-    rate: float = 1.5e-3  # for fine-tuning; those without batch norm need less
-    efficiency: float = 0.7  # the share of a large matrix product's speed that it reaches; depthwise layers reach less
+    fixed_side: bool = False  # it takes only squares of `side`
+    patch: int = 0  # vision transformers only
+    params_per_token: int = 0
+    params_per_channel: int = 0  # of the first convolution
+    batch_norm: bool = False
+
+    @property
+    def sides(self) -> tuple[int, ...]:
+        """The resolutions worth trying."""
+        if self.fixed_side:
+            return (self.side,)
+        sides = [self.patch * n for n in _TOKENS_A_SIDE] if self.patch else _CNN_SIDES
+        return tuple(side for side in sides if side >= self.smallest_side)
+
+    @property
+    def learning_rate(self) -> float:
+        """For fine-tuning. Without batch norm it must be lower, and lowest for a transformer."""
+        return 5e-5 if self.patch else 1.5e-3 if self.batch_norm else 5e-4
+
+    @property
+    def efficiency(self) -> float:
+        """The share of a large matrix product's speed that it reaches."""
+        whole = self.cuts[max(self.cuts)]
+        return _DENSE_EFFICIENCY * whole.macs / (whole.macs + _DEPTHWISE_MACS * whole.depthwise_values)
 
     @property
     def fewest_params(self) -> int:
         return min(cut.params for cut in self.cuts.values())
 
-    @property
-    def repository(self) -> str:
-        return f"timm/{self.timm_name}"
+    def stored(self, shareable: bool = False) -> dict[str, Any]:
+        """As JSON. A model is passed on, so it gets only the name of a local folder."""
+        weights = self.weights
+        if shareable and weights.revision is None:
+            weights = replace(weights, source=PurePath(weights.source).name)
+        return asdict(replace(self, weights=weights))
+
+    @classmethod
+    def restored(cls, record: Mapping[str, Any]) -> "Backbone":
+        cuts = {int(depth): Cut(*cut) for depth, cut in record["cuts"].items()}
+        return cls(**{**record, "weights": Weights(**record["weights"]), "cuts": cuts})
 
 
-def _dinov2(size: str, width: int, larger: str | None = None) -> Backbone:
-    patch, block = 14, 12 * width**2
-    tokens = (REFERENCE_SIDE // patch) ** 2
-    embedding = 3 * patch**2 * width
-    cuts = {
-        depth: Cut(
-            2 * width,
-            embedding + 5 * width + depth * (block + 15 * width),
-            tokens * (embedding + depth * (block + tokens * width)),
-        )
-        for depth in (6, 9, 12)
-    }
-    sides = (56, 70, 84, 98, 112, 126, 140, 154, 168, 196, 224)
-    return Backbone(f"vit_{size}_patch14_dinov2.lvd142m", cuts, sides, embedding // 3, patch, patch, larger, 5e-5)
+# In the order in which they are downloaded. `python -m convsmith.modules.profiling` writes the file again.
+_RECORDS = json.loads((files("convsmith.core") / "backbones.json").read_text("utf-8"))
+DEFAULTS = {record["name"]: Backbone.restored(record) for record in _RECORDS}
+BACKBONES = dict(DEFAULTS)
 
 
-_CNN_SIDES = (64, 96, 128, 160, 224)
-
-# In the order in which they are downloaded.
-BACKBONES = {
-    "dinov2_small": _dinov2("small", 384, larger="dinov2_base"),
-    "resnet18": Backbone(
-        "resnet18.a1_in1k",
-        {3: Cut(256, 2_782_784, 1_402_519_552), 4: Cut(512, 11_176_512, 1_813_561_344)},
-        _CNN_SIDES,
-        3136,
-    ),
-    "mobilenetv3": Backbone(
-        "mobilenetv3_large_100.ra_in1k",
-        {3: Cut(112, 792_488, 152_106_144), 4: Cut(960, 2_971_952, 214_080_960)},
-        _CNN_SIDES,
-        144,
-        efficiency=0.12,
-    ),
-    "dinov2_base": _dinov2("base", 768),
-    "convnext_atto": Backbone(
-        "convnext_atto.d2_in1k",
-        {2: Cut(160, 1_492_920, 455_159_040), 3: Cut(320, 3_373_880, 547_012_480)},
-        _CNN_SIDES,
-        640,
-        rate=5e-4,
-        efficiency=0.25,
-    ),
-    "inception_v3": Backbone(
-        "inception_v3.tv_in1k",
-        {3: Cut(768, 8_965_856, 2_419_260_768), 4: Cut(2048, 21_785_568, 2_835_873_120)},
-        (107, 139, 171, 235, 299),
-        288,
-        75,
-    ),
-}
+def register(backbones: Iterable[Backbone]) -> None:
+    """A name holds a hash of the weights, so runs that share a process can't mean different things by it."""
+    BACKBONES.update({backbone.name: backbone for backbone in backbones})
 
 
 def within(names: Iterable[str], max_params: int | None) -> list[str]:

@@ -163,6 +163,7 @@ class Config(DataOptions):
     max_params: PositiveInt | None = None
     max_latency: Duration | None = None
     pretrained: bool = True
+    backbone: Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = ()
     workers: PositiveInt | None = None
     device: Literal["cpu", "cuda"] | None = None
     ray: str | None = None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from itertools import accumulate
 from typing import NamedTuple
 
-from convsmith.core.backbones import BACKBONES, REFERENCE_SIDE
+from convsmith.core.backbones import BACKBONES
 from convsmith.core.errors import InputError, suggestion
 
 CELL_OPERATIONS = ("skip", "none", "pool", "conv1", "conv3")
@@ -215,24 +215,23 @@ class Pretrained(Layer):
     name: str
     depth: int
 
-    def __post_init__(self) -> None:
-        if self.name not in BACKBONES:
-            raise InputError(f"{self}: no such backbone. {suggestion(self.name, BACKBONES)}")
-        if self.depth not in BACKBONES[self.name].cuts:
-            raise InputError(f"{self}: the depth must be one of {list(BACKBONES[self.name].cuts)}")
-
     def cost(self, shape: Shape) -> Cost:
-        backbone = BACKBONES[self.name]
-        features, params, macs = backbone.cuts[self.depth]
+        if (backbone := BACKBONES.get(self.name)) is None:
+            raise InputError(f"{self}: no such backbone. {suggestion(self.name, BACKBONES)}")
+        if self.depth not in backbone.cuts:
+            raise InputError(f"{self}: the depth must be one of {list(backbone.cuts)}")
+        features, params, macs, _ = backbone.cuts[self.depth]
+        if backbone.fixed_side and shape[1:] != (backbone.side,) * 2:
+            raise InputError(f"{self} needs Resize({backbone.side},{backbone.side}) before it")
         if min(shape[1:]) < backbone.smallest_side:
             raise InputError(f"{self} needs {backbone.smallest_side} pixels a side: put a Resize before it")
         if backbone.patch:
             if shape.height % backbone.patch or shape.width % backbone.patch:
                 raise InputError(f"{self} needs sides that are multiples of {backbone.patch}: use Resize")
-            params += shape.area // backbone.patch**2 * features // 2  # the position embedding
+            params += shape.area // backbone.patch**2 * backbone.params_per_token
         if shape.channels != 1:  # grey is repeated as red, green and blue
             params += (shape.channels - 3) * backbone.params_per_channel
-        return Cost(Shape(features, 1, 1), params, macs * shape.area // REFERENCE_SIDE**2)
+        return Cost(Shape(features, 1, 1), params, macs * shape.area // backbone.side**2)
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from convsmith.core.backbones import Backbone, register
 from convsmith.core.layers import Shape
 from convsmith.core.trial import Result, Trial
 
@@ -22,6 +23,12 @@ class Problem:
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     eight_bit: bool = False
+    backbones: tuple[Backbone, ...] = ()  # the user's own
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A worker learns the user's backbones as the data reaches it."""
+        vars(self).update(state)
+        register(self.backbones)
 
 
 @dataclass(frozen=True, eq=False)

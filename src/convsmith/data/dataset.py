@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from convsmith.core.backbones import Backbone
 from convsmith.core.layers import Shape
 from convsmith.core.work import Problem, TrainingData
 from convsmith.data.listing import Finding, Skipped
@@ -53,7 +54,7 @@ class Dataset:
     def rows(self, split: int) -> np.ndarray:
         return np.flatnonzero(self.splits == split)
 
-    def training_data(self, seed: int) -> TrainingData:
+    def training_data(self, seed: int, backbones: tuple[Backbone, ...] = ()) -> TrainingData:
         rng = np.random.default_rng(seed)
         train, val = (rows[evenly_shuffled(self.labels[rows], rng)] for rows in map(self.rows, (TRAIN, VAL)))
         train_folds = 1 + stratified_group_split(
@@ -67,7 +68,7 @@ class Dataset:
         scaling = tuple(mean.tolist()), tuple(np.where(std > 0, std, 1).tolist())
         rows = np.concatenate([val, train])
         folds = np.concatenate([np.zeros(len(val), int), train_folds])
-        problem = Problem(shape, len(self.classes), *scaling, self.layout.eight_bit)
+        problem = Problem(shape, len(self.classes), *scaling, self.layout.eight_bit, backbones)
         return TrainingData(problem, str(self.folder / PIXELS), rows, self.labels[rows], folds)
 
     def summary(self) -> dict[str, Any]:

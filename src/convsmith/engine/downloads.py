@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from threading import Thread
 
-from convsmith.core.backbones import BACKBONES, WEIGHTS_FILE
+from convsmith.core.backbones import BACKBONES
 
 _CONTACT_SECONDS = 3
 
@@ -12,7 +12,8 @@ _CONTACT_SECONDS = 3
 def _cached(name: str) -> bool:
     from huggingface_hub import try_to_load_from_cache
 
-    return isinstance(try_to_load_from_cache(BACKBONES[name].repository, WEIGHTS_FILE), str)
+    weights = BACKBONES[name].weights
+    return isinstance(try_to_load_from_cache(weights.source, weights.file, revision=weights.revision), str)
 
 
 class Downloads:
@@ -30,13 +31,14 @@ class Downloads:
         logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
         disable_progress_bars()  # they would break up our own view
         for name in self.missing:
-            repository = BACKBONES[name].repository
+            weights = BACKBONES[name].weights
             try:
-                get_hf_file_metadata(hf_hub_url(repository, WEIGHTS_FILE), timeout=_CONTACT_SECONDS)
+                url = hf_hub_url(weights.source, weights.file, revision=weights.revision)
+                get_hf_file_metadata(url, timeout=_CONTACT_SECONDS)
                 if not self._contacted:
                     self._note(f"Downloading pretrained weights, this once: {', '.join(self.missing)}.")
                 self._contacted = True
-                hf_hub_download(repository, WEIGHTS_FILE)
+                hf_hub_download(weights.source, weights.file, revision=weights.revision)
             except Exception:  # whatever kept this one away, the search goes on without it
                 if not self._contacted:
                     return

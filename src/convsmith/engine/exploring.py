@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from convsmith.core.backbones import BACKBONES, DEFAULTS
 from convsmith.core.errors import InputError
 from convsmith.core.trial import Fidelity, Stage, Trial
 from convsmith.data.splits import FOLDS
@@ -16,6 +17,7 @@ from convsmith.engine.standings import contenders, symmetries, winners
 from convsmith.spaces.base import Space
 from convsmith.spaces.limited import Limited
 from convsmith.spaces.networks import Candidate
+from convsmith.spaces.pretrained import backbone_layers
 from convsmith.spaces.tuning import TuningSpace
 from convsmith.strategies.base import Strategy
 
@@ -61,7 +63,7 @@ class Explorer:
 
     def _affordable(self, candidate: Candidate) -> bool:
         context = self.context
-        if context.config.plan.find_epochs:
+        if context.config.plan.find_epochs or self._is_cheapest_of_own_backbone(candidate):
             return True
         images = self.pace.find_seconds * context.images_per_second(candidate, context.threads)
         if candidate.architecture.backbone:
@@ -69,6 +71,14 @@ class Explorer:
                 _FEWEST_FEATURES if is_frozen(candidate) else _FEWEST_IMAGES / 2, len(context.data.rows)
             )
         return images >= min(_FEWEST_IMAGES, self.pace.find_seconds * context.usual_speed / 3)
+
+    def _is_cheapest_of_own_backbone(self, candidate: Candidate) -> bool:
+        """The user asked for it, so it gets one trial however slow it is."""
+        layer, shape = candidate.architecture.backbone, self.context.data.problem.shape
+        if not layer or layer.name in DEFAULTS or not is_frozen(candidate):
+            return False
+        cheapest = backbone_layers(shape, layer.name, layer.depth, BACKBONES[layer.name].sides[0])
+        return candidate.architecture.layers[:-1] == cheapest
 
     def _fits(self, candidate: Candidate) -> bool:
         return self.context.within_limits(candidate.architecture)

@@ -11,7 +11,7 @@ from convsmith.strategies import STRATEGIES
 
 CUSTOM = "custom:"  # leads the name of a space or strategy that was passed as a class
 
-_PLAIN_PLAN = dict.fromkeys(("promote", "stop_hopeless", "smooth_score", "adapt", "grow", "refit"), False)
+_PLAIN_PLAN = dict.fromkeys(("promote", "stop_hopeless", "smooth_score", "adapt", "grow", "distil", "refit"), False)
 _PLAIN_PLAN_AND_ONE_MODEL = _PLAIN_PLAN | {"ensemble": 1}
 _ADAM = {
     "optimiser": "adam",
@@ -100,7 +100,9 @@ def configure(options: Mapping[str, Any]) -> Config:
     for option, value, known in (("space", config.space, SPACE_NAMES), ("strategy", config.strategy, STRATEGIES)):
         if value not in known and not value.startswith(CUSTOM):
             raise InputError(f"--{option}: '{value}' is unknown. {suggestion(value, known)}")
-    if config.space == "pretrained" and not config.pretrained:
+    if config.backbone and (config.architecture or config.space not in ("auto", "pretrained")):
+        raise InputError("--backbone joins the spaces auto and pretrained only")
+    if config.space == "pretrained" and not (config.pretrained or config.backbone):
         raise InputError("--space pretrained and --no-pretrained contradict each other")
     if config.plan.find_share + config.plan.tune_share >= 1:
         raise InputError("plan.find_share and plan.tune_share must leave some time for the finish")

@@ -31,7 +31,7 @@ def recipe_for(
     """Later ones win: the defaults, what the data allows, the user's settings, and what the search decided."""
     values: dict[str, Any] = {}
     if backbone := candidate.architecture.backbone:
-        values |= _FINE_TUNING | {"rate": BACKBONES[backbone.name].rate}
+        values |= _FINE_TUNING | {"rate": BACKBONES[backbone.name].learning_rate}
     elif config.recipe.optimiser != "muon":
         values["rate"] = 1e-3
     if config.plan.adapt:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from convsmith.core.architecture import Architecture, round_width
-from convsmith.core.backbones import BACKBONES
+from convsmith.core.backbones import BACKBONES, LARGER
 from convsmith.core.layers import Conv
 from convsmith.core.trial import Fidelity, Trial
 from convsmith.engine.context import PlanningContext
@@ -40,10 +40,10 @@ def ladder(context: PlanningContext, found: Candidate, least_side: int = 0, sibl
     layer, shape = found.architecture.backbone, context.data.problem.shape
     assert layer
     backbone = BACKBONES[layer.name]
-    sides = [side for side in backbone.sides if least_side <= side <= max(168, 2 * side_of(shape))]
+    sides = [side for side in backbone.sides if least_side <= side <= max(168, 2 * side_of(shape), backbone.sides[0])]
     rungs = [(layer.name, side) for side in sides]
-    if sibling and backbone.larger and backbone.larger in context.backbones:
-        rungs += [(backbone.larger, side) for side in sides if side >= 140]
+    if sibling and (larger := LARGER.get(layer.name, "")) in context.backbones:
+        rungs += [(larger, side) for side in sides if side >= 140]
     head = found.architecture.layers[-1]
     return [
         found._replace(architecture=Architecture((*backbone_layers(shape, name, layer.depth, side), head)))

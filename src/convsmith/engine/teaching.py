@@ -31,7 +31,7 @@ def teacher_for(context: PlanningContext, seconds: float) -> Trial | None:
 
 
 def worth_distilling(context: PlanningContext, dispatcher: Dispatcher, student: Trial, seconds: float) -> bool:
-    """Compute the teacher's features, once in a run. They are used if the teacher does better than the student has so far."""
+    """Compute the teacher's features, once in a run. They are used if it does better than the student has so far."""
     store = dispatcher.history.store
     if store.get("teacher") is None:
         if (teacher := teacher_for(context, seconds)) is None:

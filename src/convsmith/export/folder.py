@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from convsmith import __version__, runtime
 from convsmith.core.architecture import Architecture
+from convsmith.core.backbones import BACKBONES, Backbone, register
 from convsmith.core.layers import Shape
 from convsmith.core.work import Member, Problem, TrainingData
 from convsmith.export.onnx_file import write_onnx
@@ -40,6 +41,7 @@ def write_model(data: TrainingData, members: list[Member], about: dict[str, Any]
         "input": "images: float32, N x height x width x channels, levels as decoded. Scaling is inside the graph.",
         "scaling": {"mean": problem.mean, "std": problem.std},
         "members": parts,
+        "backbones": [BACKBONES[name].stored(shareable=True) for name in dict.fromkeys(_backbone_names(members))],
     }
     (folder / "model.json").write_text(json.dumps(about, indent=1, ensure_ascii=False), "utf-8")
     predictor = Predictor(problem, [_trained(member, problem) for member in members], about).eval()
@@ -53,6 +55,11 @@ def write_model(data: TrainingData, members: list[Member], about: dict[str, Any]
     if not (gap := np.abs(model.run(sample) - expected).max()) <= _TOLERANCE:
         raise RuntimeError(f"the ONNX file's probabilities differ from PyTorch's by {gap:.2g}")
     return _latency(model, sample[:1])
+
+
+def _backbone_names(members: list[Member]) -> list[str]:
+    layers = (Architecture.parse(member.trial.architecture).backbone for member in members)
+    return [layer.name for layer in layers if layer]
 
 
 def measure_latency(data: TrainingData, members: list[Member], about: dict[str, Any]) -> float:
@@ -89,6 +96,8 @@ def _latency(model: runtime.Model, image: np.ndarray) -> float:
 
 def read_module(folder: Path) -> Predictor:
     about = json.loads((folder / "model.json").read_text("utf-8"))
+    # One that a run in this process has registered also knows where its weights are.
+    register(Backbone.restored(record) for record in about.get("backbones", ()) if record["name"] not in BACKBONES)
     layout = runtime.Layout(**about["preprocessing"])
     shape = Shape(layout.channels, layout.height, layout.width)
     problem = Problem(shape, len(about["classes"]), about["scaling"]["mean"], about["scaling"]["std"], layout.eight_bit)

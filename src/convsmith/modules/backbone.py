@@ -1,60 +1,88 @@
 """A timm model, cut at a depth and pooled to one vector."""
 
+import os
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from convsmith.core.backbones import BACKBONES, WEIGHTS_FILE
+from convsmith.core.backbones import BACKBONES, Backbone, Weights
 from convsmith.core.layers import Pretrained, Shape
 from convsmith.core.work import Problem
 
 
-class Backbone(nn.Module):
+def weights_path(weights: Weights) -> str:
+    from huggingface_hub import hf_hub_download
+
+    if weights.revision is None:
+        return os.path.join(weights.source, weights.file)
+    return hf_hub_download(weights.source, weights.file, revision=weights.revision)  # if cached, with no request
+
+
+def timm_model(weights: Weights, load: bool = False, **options: Any) -> Any:
+    import timm
+
+    config = {**weights.pretrained_cfg, **({"file": weights_path(weights)} if load else {})}
+    return timm.create_model(weights.architecture, load, config, **{**weights.model_args, **options})
+
+
+class Trunk(nn.Module):
+    """Images as the backbone was trained on them in, one vector out."""
+
+    def __init__(self, about: Backbone, depth: int, shape: Shape, load: bool) -> None:
+        super().__init__()
+        self._transformer, channels = bool(about.patch), 3 if shape.channels == 1 else shape.channels
+        if self._transformer:
+            self.body = _transformer(about.weights, load, num_classes=0, in_chans=channels, img_size=tuple(shape[1:]))
+            self.body.blocks = self.body.blocks[:depth]
+        else:
+            self.body = timm_model(about.weights, load, in_chans=channels, features_only=True, out_indices=[depth])
+            if hasattr(self.body, "blocks") and "stage" in self.body.feature_info.info[0]:
+                # MobileNet and its kin keep the stages past the cut.
+                self.body.blocks = self.body.blocks[: self.body.feature_info.get("stage")[0]]
+
+    def forward(self, images: Tensor) -> Tensor:
+        if not self._transformer:
+            channels_last = getattr(self.body, "output_fmt", None) == "NHWC"
+            maps = self.body(images)[0]
+            return (maps.permute(0, 3, 1, 2) if channels_last else maps).mean((2, 3), keepdim=True)
+        tokens, prefix = self.body.forward_features(images), self.body.num_prefix_tokens
+        mean = tokens[:, prefix:].mean(1)
+        return (torch.cat([tokens[:, 0], mean], 1) if self.body.cls_token is not None else mean)[..., None, None]
+
+
+def _transformer(weights: Weights, load: bool, **options: Any) -> Any:
+    """timm's own initialisation takes seconds, and stored weights replace it anyway."""
+    plain = weights.architecture.startswith("vit_")
+    model = timm_model(weights, load, **options, **({"weight_init": "skip"} if plain else {}))
+    if plain and not load:
+        for weight in model.parameters():  # some are left as the memory was, which may hold NaN
+            weight.data.nan_to_num_(0, 0, 0).clamp_(-1, 1)
+    return model
+
+
+class PretrainedBackbone(Trunk):
+    """Takes images as we standardise them."""
+
     gain: Tensor
     offset: Tensor
 
     def __init__(self, layer: Pretrained, shape: Shape, problem: Problem, load: bool) -> None:
-        import timm
-
-        super().__init__()
         about = BACKBONES[layer.name]
-        options: dict[str, Any] = {"pretrained": load, "in_chans": 3 if shape.channels == 1 else shape.channels}
-        if load:
-            options["pretrained_cfg_overlay"] = {"file": _weights_path(about.repository)}
-        self._transformer = bool(about.patch)
-        self.body: Any
-        if self._transformer:
-            options["weight_init"] = "skip"  # it takes seconds, and stored weights replace it anyway
-            self.body = timm.create_model(about.timm_name, num_classes=0, img_size=tuple(shape[1:]), **options)
-            self.body.blocks = self.body.blocks[: layer.depth]
-        else:
-            self.body = timm.create_model(about.timm_name, features_only=True, out_indices=[layer.depth], **options)
-            if hasattr(self.body, "blocks"):  # MobileNet keeps the stages past the cut
-                self.body.blocks = self.body.blocks[: self.body.feature_info.get("stage")[0]]
-        gain, offset = torch.ones(options["in_chans"]), torch.zeros(options["in_chans"])
+        super().__init__(about, layer.depth, shape, load)
+        channels = 3 if shape.channels == 1 else shape.channels
+        gain, offset = torch.ones(channels), torch.zeros(channels)
         if problem.eight_bit and shape.channels in (1, 3):  # from our scaling to the one it was trained with
-            mean, std = (255 * torch.tensor(self.body.pretrained_cfg[key]) for key in ("mean", "std"))
+            mean, std = (255 * torch.tensor(about.weights.pretrained_cfg[key]) for key in ("mean", "std"))
             gain, offset = torch.tensor(problem.std) / std, (torch.tensor(problem.mean) - mean) / std
         self.register_buffer("gain", gain[:, None, None], persistent=False)
         self.register_buffer("offset", offset[:, None, None], persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        images = images * self.gain + self.offset
-        if not self._transformer:
-            return self.body(images)[0].mean((2, 3), keepdim=True)
-        tokens = self.body.forward_features(images)
-        return torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1)[..., None, None]
+        return super().forward(images * self.gain + self.offset)
 
     def unfreeze(self, share: float) -> None:
         """Train only the last share of the weight tensors."""
         weights = list(self.parameters())
         for place, weight in enumerate(weights):
             weight.requires_grad_(place >= (1 - share) * len(weights))
-
-
-def _weights_path(repository: str) -> str:
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    cached = try_to_load_from_cache(repository, WEIGHTS_FILE)
-    return cached if isinstance(cached, str) else hf_hub_download(repository, WEIGHTS_FILE)

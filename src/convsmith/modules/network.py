@@ -8,7 +8,7 @@ from convsmith.core import layers as L
 from convsmith.core.architecture import Architecture
 from convsmith.core.work import Problem
 from convsmith.modules import blocks
-from convsmith.modules.backbone import Backbone
+from convsmith.modules.backbone import PretrainedBackbone
 from convsmith.modules.basic import Apply, Linear, Resizing, SameConv, Whitening, same_pool
 
 
@@ -58,7 +58,7 @@ class Network(nn.Module):
             case L.Softmax(units):
                 return Linear(shape.size, units)
             case L.Pretrained():
-                return Backbone(layer, shape, self._problem, self._load_pretrained)
+                return PretrainedBackbone(layer, shape, self._problem, self._load_pretrained)
             case L.Cell():
                 return blocks.Cell([self._cell_operation(name, shape) for name in layer.operations])
             case L.Residual((body,)):

@@ -137,11 +137,16 @@ def repeat_command(config: dict[str, Any], data: str | None, private: bool) -> t
     words += ["--no-pretrained"] * (changed.pop("pretrained", True) is False) + ["--private"] * changed.pop(
         "private", False
     )
+    words += [f"--backbone {shlex.quote(_without_folders(name))}" for name in changed.pop("backbone", ())]
     lines = []
     for key, value in changed.items():
         own = {k: v for k, v in value.items() if v != (usual[key] or {}).get(k)} if isinstance(value, dict) else value
         lines.append(f"{key} = {_toml(own)}")
     return " ".join(words + ["--config settings.toml"] * bool(lines)), "\n".join(lines)
+
+
+def _without_folders(name: str) -> str:
+    return Path(name).name if Path(name).is_absolute() else name
 
 
 def _toml(value: Any) -> str:

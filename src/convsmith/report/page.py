@@ -65,6 +65,7 @@ def _model_parts(store: Store, shown: dict[str, Any], private: bool, plots: Plot
     if len(shown["classes"]) > figures.NAMED_CLASSES:  # the matrix has no room for names
         classes.sort(key=lambda item: (item[1]["recall"] is None, item[1]["recall"] or 0))
         confusions = analysis.commonest_confusions(said, labels, shown["classes"])
+    store.own_backbones()
     shape = Shape(*(store.get("audit")["input"][key] for key in Shape._fields))
     return {
         "scores": scores,

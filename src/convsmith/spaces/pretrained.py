@@ -1,10 +1,11 @@
 """Pretrained networks as a space, and the race between them and networks made from scratch."""
 
 from collections.abc import Mapping, Sequence
+from statistics import median_low
 from typing import Any
 
-from convsmith.core.backbones import BACKBONES
-from convsmith.core.layers import Chain, Pretrained, Shape
+from convsmith.core.backbones import BACKBONES, DEFAULTS
+from convsmith.core.layers import Chain, Pretrained, Resize, Shape
 from convsmith.core.work import Problem
 from convsmith.spaces.base import Choose
 from convsmith.spaces.networks import Candidate, NetworkSpace, resize_to, side_of
@@ -13,6 +14,8 @@ from convsmith.spaces.staged import ModernSpace
 
 def backbone_layers(shape: Shape, name: str, depth: int, side: int) -> Chain:
     backbone = BACKBONES[name]
+    if backbone.fixed_side:
+        return Resize(side, side), Pretrained(name, depth)
     return (*resize_to(shape, side, backbone.patch or 1, backbone.smallest_side), Pretrained(name, depth))
 
 
@@ -32,12 +35,18 @@ class PretrainedSpace(NetworkSpace):
         return self.ending(backbone_layers(self.problem.shape, name, depth, side), unfreeze=unfreeze)
 
     def starts(self) -> Sequence[Mapping[str, Any]]:
-        """Frozen transformer features, and a fine-tuned CNN: each wins on some kinds of image."""
+        """The user's own, frozen. Then frozen transformer features and a fine-tuned CNN, which each win on some kinds
+        of image. Last the small networks at full resolution, whose turn comes when a limit rules the others out.
+        """
         small = side_of(self.problem.shape) <= 64
+        own = [BACKBONES[name] for name in self._backbones if name not in DEFAULTS]
         wanted = [
+            *((backbone.name, max(backbone.cuts), median_low(backbone.sides), 0.0) for backbone in own),
             ("dinov2_small", 12, 112, 0.0),
             ("resnet18", 3, 64 if small else 96, 1.0),
             ("mobilenetv3", 4, 96 if small else 128, 0.0),
+            ("mobilenetv3_small", 4, 128 if small else 224, 0.0),
+            ("mobilenetv4_small", 4, 128 if small else 224, 0.0),
         ]
         return [
             {"backbone": name, f"{name}.depth": depth, f"{name}.resolution": side, "unfreeze": unfreeze}
@@ -59,4 +68,5 @@ class RaceSpace(NetworkSpace):
 
     def starts(self) -> Sequence[Mapping[str, Any]]:
         scratch, pretrained = ([{"origin": key, **start} for start in s.starts()] for key, s in self._spaces.items())
-        return scratch[:1] + pretrained[:2] + scratch[1:] + pretrained[2:]
+        early = 2 + len(self.problem.backbones)
+        return scratch[:1] + pretrained[:early] + scratch[1:] + pretrained[early:]

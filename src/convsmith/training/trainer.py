@@ -17,7 +17,7 @@ from convsmith import metrics
 from convsmith.core.architecture import Architecture
 from convsmith.core.recipe import Recipe
 from convsmith.core.work import Assignment, TrainingData
-from convsmith.modules.backbone import Backbone
+from convsmith.modules.backbone import PretrainedBackbone
 from convsmith.modules.basic import Whitening
 from convsmith.modules.network import Network, to_bytes
 from convsmith.training.augment import augment
@@ -81,7 +81,7 @@ class Trainer:
         trained.to(device(), memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.images = images_of(self.data, network.shape)
         for module in network.modules():
-            if isinstance(module, Backbone):
+            if isinstance(module, PretrainedBackbone):
                 module.unfreeze(self.recipe.unfreeze)
             elif isinstance(module, Whitening):
                 sample = self.train[: max(8, 2**17 // network.shape.area)]
