@@ -56,6 +56,8 @@ class TestFolders:
             ("TrainImages/{label}", "Holdout/{label}"),
             ("trainset/{label}", "eval/{label}"),
             ("{label}/train", "{label}/test"),
+            ("train_test_split/train/{label}", "train_test_split/test/{label}"),
+            ("{label}", "test/{label}"),
         ],
     )
     def test_splits_under_any_usual_name(self, tmp_path, train, test):
@@ -82,7 +84,9 @@ class TestFolders:
         (advice,) = as_advised(tmp_path)
         assert field(advice(), "label") == truth
 
-    @pytest.mark.parametrize("tops", [("part1", "part2"), ("8863", "9014", "9290"), ("train", "clinic")])
+    @pytest.mark.parametrize(
+        "tops", [("part1", "part2"), ("8863", "9014", "9290"), ("train", "clinic"), ("Augmented", "Original")]
+    )
     def test_folders_that_may_not_be_the_classes_are_refused_with_both_readings(self, tmp_path, tops):
         for top in tops:
             fill(tmp_path, top + "/{label}/{i}.png")
@@ -95,6 +99,7 @@ class TestFolders:
             ("{label}/{i}.png", "ground_truth/{i}_m.png"),
             ("images/{label}/{i}.png", "masks/{label}/{i}.png"),
             ("{label}/{i}.jpg", "{label}/{i}.png"),
+            ("{label}/img_{i}.png", "{label}/lesion_{i}.png"),
         ],
     )
     def test_masks_are_left_out(self, tmp_path, images, masks):
@@ -170,9 +175,28 @@ class TestTables:
         (advice,) = as_advised(tmp_path)
         assert field(advice(), "label") == truth
 
+    def test_a_table_with_no_labels_leaves_the_folders_as_the_classes(self, tmp_path):
+        truth = fill(tmp_path, "{label}/{i}.png")
+        write(tmp_path / "metadata.csv", ("file_name", "sex"), *((name, "FM"[i // 10]) for i, name in enumerate(truth)))
+        assert field(inspect(tmp_path), "label") == truth
+        with pytest.raises(InputError, match="--group-column"):
+            inspect(tmp_path, group_column="patient")
+
+    @pytest.mark.parametrize("rows_for", ["images", "patients"])
+    def test_folders_of_patients_that_a_table_labels(self, tmp_path, rows_for):
+        truth = fill(tmp_path, "train/{i:03}/a{i}.png") | fill(tmp_path, "train/{i:03}/b{i}.png")
+        ids = [(f"{x}{i}", i) for x in "ab" for i in range(20)] if rows_for == "images" else [(i, i) for i in range(20)]
+        write(tmp_path / "train.csv", ("id", "target"), *((name, CLASSES[i % 2]) for name, i in ids))
+        found = inspect(tmp_path)
+        assert field(found, "label") == truth and found["groups"] == 20
+
     def test_our_own_predictions_are_never_taken_for_labels(self, tmp_path):
         truth = fill(tmp_path, "{label}/{i}.png")
-        write(tmp_path / "p.csv", ("id", "label", "confidence"), *((name, i // 10, 1) for i, name in enumerate(truth)))
+        write(
+            tmp_path / "p.csv",
+            ("id", "label", "confidence", "p_0"),
+            *((name, i // 10, 1, 1) for i, name in enumerate(truth)),
+        )
         assert field(inspect(tmp_path), "label") == truth
 
     def test_paths_of_another_machine_case_or_unicode_form(self, tmp_path):
@@ -247,6 +271,21 @@ class TestPython:
         images, labels = map(torch.tensor, labelled(10, size=(6, 9)))
         found = inspect(torch.utils.data.TensorDataset(images.permute(0, 3, 1, 2) / 255, labels))
         assert found["classes"] == {"0": 10, "1": 10} and found["sizes"] == {"9x6": 20}
+
+    def test_a_dataset_of_ones_own_is_read_by_its_items(self, tmp_path):
+        images, labels = labelled(10)
+
+        class Own:
+            classes = (1, 2)
+            samples = [(str(tmp_path / name), f"patient{i}") for i, name in enumerate(fill(tmp_path, "{i}.png"))]
+
+            def __len__(self):
+                return 20
+
+            def __getitem__(self, i):
+                return images[i], labels[i] + 1
+
+        assert inspect(Own())["classes"] == {"1": 10, "2": 10}
 
     def test_a_hugging_face_dataset_with_splits(self):
         import datasets

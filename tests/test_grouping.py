@@ -73,6 +73,16 @@ class TestPixels:
         images = np.uint8(parts + [part[:, ::-1] for part in parts[:20]])
         assert_groups(inspect((images, np.arange(120) % 2)), np.arange(120) % 100)
 
+    def test_look_alike_parts_under_several_exposures(self):
+        rng, (y, x) = np.random.default_rng(0), np.indices((48, 48))
+        rings = [abs(np.hypot(x - rng.normal(24), y - rng.normal(24)) - 13) < 6 for _ in range(30)]
+        parts = [np.where(ring, 110 + scene(rng, (48, 48))[..., 0] / 3, 40) for ring in rings]
+        families = rng.permutation(np.arange(30).repeat(4))
+        shots = [rng.normal(parts[k] * rng.uniform(0.8, 1.2), 3) for k in families]
+        found = partition(sample["group"] for sample in inspect((np.uint8(shots), families % 2))["samples"])
+        assert all(len(set(families[list(group)])) == 1 for group in found)
+        assert len(found & partition(families)) >= 24  # the faintest textures are lost in the noise
+
     def test_blank_images_and_a_shared_notice_link_nothing(self):
         rng, patients = np.random.default_rng(0), np.arange(160) // 8
         images = rng.integers(256, size=(160, 12, 12), dtype=np.uint8)
@@ -106,6 +116,9 @@ NAMES = [
     "{label}/{big}/{view}.png",
     "train/{label}/day/{name}/IMG_{i}.jpg",
     "{label}/{label}_{count:05}_{view:05}.png",
+    "{label}/{view}_{i:04}_P{k:02}.png",
+    "{label}/Mass_P_{big}_{side}_{letter}/1-1.png",
+    "{label}/blk-{short_hash}-TCGA-AA-{big}-01Z.png",
 ]
 UNRELATED = [
     "{label}/{i:04}.png",
@@ -168,13 +181,18 @@ class TestTables:
         (root / "list.csv").write_text("\n".join([f"path,label,{heading}", *rows]))
         return root / "list.csv"
 
-    @pytest.mark.parametrize("heading", ["PatientID", "Patient No.", "lesion_id", "subject", "kidney_id"])
+    @pytest.mark.parametrize(
+        "heading", ["PatientID", "Patient No.", "lesion_id", "subject", "kidney_id", "slide_barcode", "paciente"]
+    )
     def test_id_columns(self, root, heading):
         assert_groups(inspect(self.listed(root, heading, lambda i: f"X{i // 4}")), np.arange(80) // 4)
 
-    @pytest.mark.parametrize(("heading", "modulus"), [("patient_age", 20), ("site_id", 3), ("image_id", 80)])
+    @pytest.mark.parametrize(("heading", "modulus"), [("patient_age", 17), ("site_id", 3), ("image_id", 80)])
     def test_other_columns(self, root, heading, modulus):
         assert_groups(inspect(self.listed(root, heading, lambda i: i % modulus)), range(80))
+
+    def test_a_counter_does_not_displace_the_patient(self, root):
+        assert_groups(inspect(self.listed(root, "lesion,patient", lambda i: f"{i % 4},{i // 4}")), np.arange(80) // 4)
 
     def test_a_column_that_is_named_by_the_option(self, root):
         found = inspect(self.listed(root, "Tier", lambda i: i // 4), group_column="tier", guess_groups="none")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import class_folders, labelled, save, write_dicom
 
-from convsmith import inspect, runtime
+from convsmith import InputError, inspect, runtime
 from convsmith.core.config import DataOptions
 from convsmith.data.preparation import prepare
 
@@ -69,3 +69,9 @@ def test_no_test_image_changes_how_training_images_are_read(tmp_path):
     class_folders(tmp_path / "test", {"a": 30})
     found = inspect(tmp_path)
     assert found["input"] == before and sum(found["splits"]["test"].values()) == 41
+
+
+def test_training_images_on_two_scales_are_refused():
+    images = [SCALES["12-bit" if i < 50 else "16-bit"](image) for i, image in enumerate(IMAGES)]
+    with pytest.raises(InputError, match="two scales of levels: 50 reach"):
+        inspect((images, LABELS))

@@ -102,7 +102,7 @@ def test_a_file_under_two_labels_is_reported(root):
         (ROWS, "no header row"),
         ([HEADER], "no row"),
         ([(*HEADER, "label"), *ROWS], "two columns"),
-        ([(*HEADER, "split"), (*ROWS[0], "holdout")], "row 2.*holdout"),
+        ([(*HEADER, "split"), (*ROWS[0], "spare")], "row 2.*spare"),
         ([HEADER, ROWS[0], (*ROWS[1], "spilt")], "row 3.*more cells"),
     ],
 )

@@ -30,6 +30,8 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _normalised(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
     out = {key.replace("-", "_"): value for key, value in values.items()}
+    if not isinstance(out.get("test"), str | os.PathLike | None):
+        raise InputError("test= takes a path. For data in memory, pass {'train': ..., 'test': ...} as the data")
     if (refused := out.pop("no_pretrained", None)) is not None:
         out["pretrained"] = not refused
     if isinstance(given := out.get("backbone"), str | os.PathLike | list | tuple):

@@ -15,6 +15,7 @@ from numpy.lib import format as npy
 
 from convsmith.core.errors import InputError
 from convsmith.data.files import check_unpacked_size
+from convsmith.data.grouping.ids import names_a_subject
 from convsmith.data.listing import Entry, Listing, as_text, check_count, stem_of, words_of
 from convsmith.data.split_names import split_in, splits_of
 from convsmith.runtime import MAX_CHANNELS, MAX_PIXELS, Patch
@@ -38,6 +39,7 @@ class Arrays(NamedTuple):
 def list_arrays(parts: list[Arrays], place: object, channels: int | None = None) -> Listing:
     listing = Listing()
     for images, labels, groups, split in parts:
+        images = images if hasattr(images, "__len__") else list(images)
         check_count(len(listing.entries) + len(images), place)
         names = [_names(values, len(images), place, what) for what, values in (("labels", labels), ("groups", groups))]
         rows = zip(image_sources(images, place, channels), *names, strict=True)
@@ -52,6 +54,7 @@ def list_arrays(parts: list[Arrays], place: object, channels: int | None = None)
 
 def image_sources(images: Any, place: object, channels: int | None = None) -> list[Any]:
     """One source for each image, as the runtime takes them. `channels` settles a doubtful axis order."""
+    images = _detached(images)
     if hasattr(images, "__array__"):
         if (array := np.asarray(images)).dtype.kind not in "OUS":
             return list(_channels_last(array, place, channels))
@@ -59,6 +62,11 @@ def image_sources(images: Any, place: object, channels: int | None = None) -> li
             raise InputError(f"{place}: give one column of images, not a table with the shape {array.shape}")
         images = array.ravel()
     return [image_source(image, place, channels) for image in images]
+
+
+def _detached(value: Any) -> Any:
+    """A tensor may be on a GPU, or part of a gradient's graph."""
+    return value.detach().cpu() if hasattr(value, "detach") else value
 
 
 def image_source(image: Any, place: object, channels: int | None) -> Any:
@@ -72,7 +80,9 @@ def image_source(image: Any, place: object, channels: int | None) -> Any:
         return b""
     try:
         return (
-            file_bytes(image) if hasattr(image, "read") else _channels_last(np.asarray(image)[None], place, channels)[0]
+            file_bytes(image)
+            if hasattr(image, "read")
+            else _channels_last(np.asarray(_detached(image))[None], place, channels)[0]
         )
     except ValueError as error:  # also of a closed file
         raise InputError(str(error) if isinstance(error, InputError) else f"{place}: {error}") from None
@@ -98,7 +108,10 @@ def _channels_last(images: np.ndarray, place: object, channels: int | None) -> n
 def _names(values: Any, count: int, place: object, what: str) -> list[str]:
     if values is None:
         return [""] * count
-    array = np.asanyarray(values)
+    try:
+        array = np.asanyarray(_detached(values))
+    except ValueError:
+        raise InputError(f"{place}: {what} has several values for some images. Each must have one") from None
     if array.ndim == 2 and array.shape[1] > 1 and array.dtype.kind in "buif":
         if not (np.isin(array, (0, 1)).all() and (array.sum(1) <= 1).all()):
             raise InputError(f"{place}: {what} has several values an image. Each image must have one class")
@@ -120,9 +133,9 @@ def read_npz(path: Path, scratch: Path | None = None, labelled: bool = True) -> 
     try:
         with zipfile.ZipFile(path) as archive:
             check_unpacked_size(sum(member.file_size for member in archive.infolist()), path)
-            members, parts = archive.namelist(), []
+            members, parts = archive.namelist(), list[Arrays]()
             for split, names in _by_split(members).items():
-                if labelled and _LABELS not in names:
+                if labelled and _LABELS not in names and not (parts and split == "test"):
                     key = stem_of(names[_IMAGES])
                     missing = re.sub("(?i)images|x", lambda word: _LABELS[len(word[0]) == 1], key, count=1)
                     raise InputError(f"{path}: it has '{key}' but no '{missing}'")
@@ -146,7 +159,7 @@ def _by_split(members: list[str]) -> dict[str, dict[tuple[str, ...], str]]:
     for name in sorted(members, key=len):
         words = [word for word in words_of(stem_of(name)) if not split_in(word)]
         for role in _ROLES:
-            if len(words) == 1 and words[0] in role:
+            if (len(words) == 1 and words[0] in role) or (role == _GROUPS and names_a_subject(" ".join(words))):
                 found[splits[stem_of(name)]].setdefault(role, name)
     return {split: names for split, names in found.items() if _IMAGES in names}
 

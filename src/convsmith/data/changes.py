@@ -41,7 +41,7 @@ def first_change(entries: list[Entry], stamps: dict[str, list[int]], layout: run
         if file and file == _file_stamp(entry):
             return None
         try:
-            now = digest(picture_for(entry, layout).pixels)
+            now = digest(picture_for(entry, layout).pixels, layout)
         except runtime.Unreadable:
             now = 0
         return None if now == pixels else f"{entry.id} {'is new' if description is None else 'has other pixels'}"

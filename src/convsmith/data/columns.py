@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,9 +10,9 @@ from functools import cached_property
 from convsmith.core.config import DataOptions
 from convsmith.core.errors import InputError, suggestion
 from convsmith.data.files import IMAGE_SUFFIXES
-from convsmith.data.grouping.names import is_id_column
+from convsmith.data.grouping.ids import FEWEST_WORDS, is_id_column
 from convsmith.data.listing import words_of
-from convsmith.data.split_names import SPLIT_NAMES
+from convsmith.data.split_names import split_in, splits_of
 
 # Not `mask_path` or `pathology`: only a name that begins as `path2` or `path_adc` do is another channel.
 _CHANNEL = re.compile(r"path(\d+|[ _-][^\s,;|]+)?")
@@ -29,11 +30,16 @@ _LABELS = (
     r"(class|label|category)(id|index|idx)|grade|level|finelabel",
 )
 _TRUE, _FALSE = ("1", "1.0", "true", "yes"), ("0", "0.0", "false", "no", "")
+_MOST_SPLIT_NAMES = 12
 _PREDICTED = {"id", "label", "confidence"}
 
 
 class AmbiguousError(InputError):
     """The table lists images, and only the user can say by which columns."""
+
+
+class NoLabelsError(InputError):
+    """The table lists images, and has no labels for them."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +87,7 @@ class Header:
 
     @property
     def holds_predictions(self) -> bool:
-        return set(self.keys) >= _PREDICTED
+        return set(self.keys) >= _PREDICTED and any(key.startswith("p_") for key in self.keys)
 
 
 class Columns:
@@ -127,42 +133,54 @@ class Columns:
     @cached_property
     def _split(self) -> tuple[int, dict[str, str]] | None:
         """The column, and what its values mean. By any name, if it holds the names of splits."""
-        if (column := self.named("split")) is not None:
-            return column, SPLIT_NAMES
-        for column in self._free:
-            values, (*leading, last) = self._values(column) - {""}, words_of(self._header.names[column]) or [""]
-            if values <= set(SPLIT_NAMES) and len({SPLIT_NAMES[value] for value in values}) > 1:
-                return column, SPLIT_NAMES
-            if leading == ["is"] and last in SPLIT_NAMES and values <= {*_TRUE, *_FALSE}:
-                other = "test" if SPLIT_NAMES[last] == "train" else "train"
-                return column, dict.fromkeys(_FALSE, other) | dict.fromkeys(_TRUE, SPLIT_NAMES[last])
+        named = self.named("split")
+        for column in self._free if named is None else [named]:
+            cells, words = Counter(row[column] for row in self._rows), words_of(self._header.names[column])
+            meanings = splits_of(cells) if len(cells) < _MOST_SPLIT_NAMES else {}
+            known = sum(cells[value] for value, split in meanings.items() if split or not value)
+            several = "train" in meanings.values() and len(set(meanings.values()) - {""}) > 1
+            if column == named or (several and known > 0.8 * len(self._rows)):
+                return column, meanings
+            if (own := split_in(" ".join(words))) and (words[0] == "is" or len(words) == 1) and self._is_flag(column):
+                other = "test" if own == "train" else "train"
+                return column, {value: splits_of([own])[own] if value.lower() in _TRUE else other for value in cells}
         return None
 
-    def split_of(self, row: list[str], line: int) -> str:
-        if not self._split:
-            return ""
-        column, meanings = self._split
-        if (text := row[column].lower()) and text not in meanings:
-            raise AmbiguousError(f"{self._place}, row {line}: the split is '{row[column]}', not train, val or test")
-        return meanings.get(text, "")
+    def split_of(self, row: list[str], line: int, strict: bool) -> str:
+        column, meanings = self._split or (0, None)
+        if meanings is not None and strict and row[column] and not meanings.get(row[column]):
+            raise AmbiguousError(
+                f"{self._place}, row {line}: the split is '{row[column]}', not train, val or test. "
+                f"Mend the row, or remove the column '{self._header.names[column]}'"
+            )
+        return meanings.get(row[column], "") if meanings else ""
+
+    def _is_flag(self, column: int) -> bool:
+        return self._values(column) <= {*_TRUE, *_FALSE} and self._values(column) != {""}
+
+    @cached_property
+    def _named_ids(self) -> list[int]:
+        return [i for i in self._free if is_id_column(self._header.names[i])]
 
     @cached_property
     def ids(self) -> list[int]:
         """The columns that may name a patient or a part. `group` is one, for the sake of cells that were merged."""
-        free = [i for i in self._free if is_id_column(self._header.names[i])]
-        return free + [self.group] if self.group is not None and "" in self._values(self.group) else free
+        repeating = [i for i in self._free if FEWEST_WORDS <= len(self._values(i) - {""}) <= len(self._rows) / 1.5]
+        unmerged = [self.group] if self.group is not None and "" in self._values(self.group) else []
+        return list(dict.fromkeys(self._named_ids + unmerged + repeating))
 
     def labels(self, lines: Sequence[int]) -> list[str]:
         if self._header.labels:
             column = self._only(self._header.labels, "the labels", "label")
             return self._single([row[column] for row in self._rows], lines)
-        rest = [i for i in self._free if i not in self.ids and not (self._split and i == self._split[0])]
-        flags = [i for i in rest if self._values(i) <= {*_TRUE, *_FALSE} and self._values(i) != {""}]
-        if len(flags) > 1:
+        rest = [i for i in self._free if i not in self._named_ids and not (self._split and i == self._split[0])]
+        flags = [i for i in rest if self._is_flag(i)]
+        # Where many rows have no mark, these are separate findings, and not one class each.
+        if len(flags) > 1 and sum(any(row[i].lower() in _TRUE for i in flags) for row in self._rows) > 0.8 * len(lines):
             return [self._marked(row, flags, line) for row, line in zip(self._rows, lines, strict=True)]
         if len(rest) == 1 and len(self._values(rest[0])) <= len(self._rows) / 2:
             return self._single([row[rest[0]] for row in self._rows], lines)
-        error = AmbiguousError if rest else InputError
+        error = AmbiguousError if rest else NoLabelsError
         raise error(f"{self._place}: no 'label' column. Name it with --label-column{self._listed}")
 
     def _single(self, labels: list[str], lines: Sequence[int]) -> list[str]:

@@ -19,6 +19,7 @@ from convsmith.data.listing import Entry, Skipped
 from convsmith.data.objects import fetched
 from convsmith.runtime import Layout, Picture, Unreadable
 from convsmith.runtime.files import UNKNOWN_FORMAT
+from convsmith.runtime.levels import usual_white
 
 
 class Sample(NamedTuple):
@@ -40,7 +41,13 @@ class Decoded:
     unreadable: list[Skipped]
 
 
-def digest(pixels: np.ndarray) -> int:
+def digest(pixels: np.ndarray, layout: Layout) -> int:
+    if (
+        layout.format_version > 1
+        and pixels.shape[2] == 3
+        and all((p == p[..., :1]).all() for p in (pixels[:, 0], pixels))
+    ):
+        pixels = pixels[..., 0]  # grey is the same picture, however it was saved
     return int.from_bytes(hashlib.sha256(np.ascontiguousarray(pixels).data).digest()[:8], signed=True)
 
 
@@ -62,11 +69,26 @@ def decode(entries: list[Entry], layout: Layout, path: Path, learn_levels: bool 
         writer.add([entry for entry in entries if entry.split != "test"], lenient)
         if learn_levels and writer.ranges:
             lows, highs = np.transpose(writer.ranges)
+            _refuse_two_scales(writer.samples, highs)
             least_peak = min(np.maximum(highs, -lows)[highs > lows], default=0)
             layout = replace(layout, lowest=float(lows.min()), least_peak=float(least_peak), highest=float(highs.max()))
         writer.add([entry for entry in entries if entry.split == "test"], layout)
         writer.finish()
     return Decoded(layout, np.asarray(np.load(path, mmap_mode="r")), writer.samples, writer.unreadable)
+
+
+def _refuse_two_scales(samples: list[Sample], peaks: np.ndarray) -> None:
+    """Dark and bright images are a continuum, or are classes. Two scales leave a gap, and each is nearly filled."""
+    order = np.flatnonzero(peaks > 0)[peaks[peaks > 0].argsort()]
+    for gap in np.flatnonzero(peaks[order[1:]] > 4 * peaks[order[:-1]]):
+        dark, bright = order[: gap + 1], order[gap + 1 :]
+        (low, low_white), (high, high_white) = ((peaks[own[-1]], usual_white(peaks[own[-1]])) for own in (dark, bright))
+        across_classes = all(len({samples[row].entry.label for row in own}) > 1 for own in (dark, bright))
+        if across_classes and low > 0.6 * low_white > 0 and high > 0.6 * high_white > 9 * low_white:
+            raise InputError(
+                f"the images are on two scales of levels: {len(dark):,} reach {low:g} ({samples[dark[-1]].entry.id}), "
+                f"and {len(bright):,} reach {high:g} ({samples[bright[-1]].entry.id}). Bring them to one"
+            )
 
 
 def _check_room(needed: int, folder: Path) -> None:
@@ -100,7 +122,9 @@ class _Writer:
                 return Skipped(entry.id, str(error))
             if layout.eight_bit and pixels.dtype != np.uint8:
                 pixels = np.rint(pixels).clip(0, 255)
-            sample = Sample(entry, picture.size, picture.kind, picture.patient, picture.study, digest(picture.pixels))
+            sample = Sample(
+                entry, picture.size, picture.kind, picture.patient, picture.study, digest(picture.pixels, layout)
+            )
             return sample, np.ascontiguousarray(pixels, self._dtype)
 
         chunk = int(np.clip(min(2**21 // math.prod(self._row_shape[:2]), len(entries) // 32), 1, 256))

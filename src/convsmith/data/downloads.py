@@ -1,6 +1,8 @@
 """A folder as it was downloaded or collected: its labels may be in its subfolders, its tables or its file names."""
 
+import os
 import posixpath
+import re
 import shlex
 from collections import Counter
 from contextlib import suppress
@@ -13,15 +15,17 @@ from convsmith.core.errors import InputError
 from convsmith.data.columns import AmbiguousError
 from convsmith.data.files import ARCHIVE_SUFFIXES, TABLE_SUFFIXES, File, files_below
 from convsmith.data.folders import labelled_by_pattern, list_class_folders
+from convsmith.data.grouping.ids import names_a_subject
 from convsmith.data.listing import Entry, Finding, Listing, Skipped, clean, stem_of
 from convsmith.data.manifests import list_rows, read_table
 from convsmith.data.masks import find_masks
-from convsmith.data.split_names import splits_of
+from convsmith.data.split_names import split_in, splits_of, with_splits_from_paths
 from convsmith.runtime import Patch
 from convsmith.runtime.files import UNKNOWN_FORMAT
 
 _MOST_TABLES = 20
 _AUTHORITIES = ("metadata.csv", "metadata.jsonl", "_classes.csv")  # by Hugging Face's and Roboflow's conventions
+_DUMMIES = re.compile(r"(?i)submission|sample.?solution")
 _AGREEING = 0.9
 
 
@@ -29,6 +33,7 @@ class _Table(NamedTuple):
     file: File
     listing: Listing  # with ids from the top folder
     problem: InputError | None  # why it gives no labels
+    named: bool  # a header says which the labels are, where otherwise they were only the column that is left
 
 
 def list_download(root: Path, options: DataOptions) -> Listing:
@@ -36,10 +41,12 @@ def list_download(root: Path, options: DataOptions) -> Listing:
     images = [file for file in files if not file.is_note]
     if not images:
         raise _no_images(files, root)
-    tables = _tables(files, {file.name for file in images}, options)
+    tables = _tables(files, {os.path.normpath(file.path) for file in images}, options)
     masks = find_masks(images)
     listing = _listing([file for file in images if file not in masks], tables, root, options)
 
+    if not tables and not options.label_pattern:
+        tables = _relabel_by_folder(listing, files, options)
     used = {entry.id for entry in listing.entries} | {table.file.name for table in tables}
     if left_out := [file.name for file in images if file in masks and file.name not in used]:
         listing.skipped += [Skipped(name, "a mask of another image") for name in left_out]
@@ -55,7 +62,7 @@ def _listing(images: list[File], tables: list[_Table], root: Path, options: Data
         return _with_groups_of(tables, labelled_by_pattern(unlabelled, options.label_pattern, root))
     labelled = [table for table in tables if not table.problem]
     doubt = next((table.problem for table in tables if isinstance(table.problem, AmbiguousError)), None)
-    if labelled and (options.label_column or any(Path(table.file.name).name in _AUTHORITIES for table in labelled)):
+    if any(t.named and (options.label_column or Path(t.file.name).name in _AUTHORITIES) for t in labelled):
         return _from_tables(labelled, doubt, images)
     try:
         listing = list_class_folders(images, root)
@@ -63,12 +70,31 @@ def _listing(images: list[File], tables: list[_Table], root: Path, options: Data
         if labelled or doubt:
             return _from_tables(labelled, doubt, images)
         raise
-    if (labelled or doubt) and (options.label_column or len({entry.label for entry in listing.entries}) < 2):
+    classes = {entry.label for entry in listing.entries}
+    subjects = {value for t in tables for e in t.listing.entries for name, value in e.ids if names_a_subject(name)}
+    if (labelled or doubt) and (options.label_column or len(classes) < 2 or classes <= subjects):
         return _from_tables(labelled, doubt, images)
     if options.label_column:
         raise InputError(f"{root}: --label-column needs a table that lists the images, and this folder has none")
-    _refuse_if_contradicted(listing, labelled)
-    return _with_groups_of(tables, listing)
+    if any(_overrules(table, listing) for table in labelled):
+        return _from_tables(labelled, doubt, images)
+    return _with_groups_of(tables, _with_labelled_test(listing, labelled, classes))
+
+
+def _relabel_by_folder(listing: Listing, files: list[File], options: DataOptions) -> list[_Table]:
+    """A table may have a row for each patient's folder, and not for each image. Returns the one that does."""
+    folders = {entry.label for entry in listing.entries}
+    for file in _table_files(files) if all(re.search(r"\d", name) for name in folders) else ():
+        with suppress(InputError):
+            header, rows = read_table(Path(file.path), options)
+            first = replace(header, options=options.model_copy(update={"path_column": next(iter(header.names), None)}))
+            own = list_rows(first, rows, file.path).entries
+            labels = {entry.id.lstrip("0"): entry.label for entry in own}
+            known = sum(name.lstrip("0") in labels for name in folders)
+            if known > _AGREEING * len(folders) and len(folders) > 3 * len(set(labels.values())):
+                listing.entries = [e._replace(label=labels.get(e.label.lstrip("0"), "")) for e in listing.entries]
+                return [_Table(file, Listing(), None, bool(header.labels))]
+    return []
 
 
 def _no_images(files: list[File], root: Path) -> InputError:
@@ -81,16 +107,22 @@ def _no_images(files: list[File], root: Path) -> InputError:
     return InputError(f"{root}: no class folders with images in them. Lay it out as {root.name}/CLASS/IMAGE")
 
 
-def _tables(files: list[File], images: set[str], options: DataOptions) -> list[_Table]:
-    """Those that list these images. Kaggle's sample submission and our own predictions have labels that aren't true."""
-    found = [f for f in files if f.name.lower().endswith(TABLE_SUFFIXES) and "submission" not in f.name.lower()]
+def _table_files(files: list[File]) -> list[File]:
+    """Kaggle's sample submission has labels that aren't true. Very many tables are notes, one for each image."""
+    found = [f for f in files if f.name.lower().endswith(TABLE_SUFFIXES) and not _DUMMIES.search(f.name)]
     depth = min((file.name.count("/") for file in found), default=0)
     found = [file for file in found if file.name.count("/") <= depth + 1]
+    return found if len(found) <= _MOST_TABLES else []
+
+
+def _tables(files: list[File], images: set[str], options: DataOptions) -> list[_Table]:
+    """Those that list these images, other than our own predictions."""
     tables = []
-    for file in found if len(found) <= _MOST_TABLES else ():  # more are notes, one for each image
+    for file in _table_files(files):
         with suppress(InputError):
             table = _table(file, options)
-            if table and 2 * sum(entry.id in images for entry in table.listing.entries) > len(table.listing.entries):
+            paths = [os.path.normpath(entry.source.paths[0]) for entry in table.listing.entries] if table else []
+            if table and 2 * sum(path in images for path in paths) > len(paths):
                 tables.append(table)
     return tables
 
@@ -104,7 +136,8 @@ def _table(file: File, options: DataOptions) -> _Table | None:
     try:
         listing = list_rows(header, iter(rows), path)
     except InputError as error:
-        plain = replace(header, options=DataOptions(path_column=options.path_column))
+        group = options.group_column if (options.group_column or "").lower() in header.keys else None
+        plain = replace(header, options=DataOptions(path_column=options.path_column, group_column=group))
         listing, problem = list_rows(plain, iter(rows), path, labelled=False), error
         # A table of test images lacks the column that was asked for, as it lacks any labels.
         problem = InputError(error) if sum(map(bool, header.names)) == 1 else problem
@@ -114,7 +147,7 @@ def _table(file: File, options: DataOptions) -> _Table | None:
 
     listing.entries = [entry._replace(id=from_top(entry.id)) for entry in listing.entries]
     listing.skipped = [skip._replace(id=from_top(skip.id)) for skip in listing.skipped]
-    return _Table(file, listing, problem)
+    return _Table(file, listing, problem, bool(header.labels) or path.name == "_classes.csv")
 
 
 def _from_tables(tables: list[_Table], doubt: InputError | None, images: list[File]) -> Listing:
@@ -122,7 +155,7 @@ def _from_tables(tables: list[_Table], doubt: InputError | None, images: list[Fi
         raise doubt
     splits = splits_of(" ".join(stem_of(table.file.name).split("/")[-2:]) for table in tables)
     listing, owners = Listing(), dict[str, File]()
-    for file, own, _ in tables:
+    for file, own, *_ in tables:
         split = splits[" ".join(stem_of(file.name).split("/")[-2:])] * (len(tables) > 1)
         if other := next((owners[entry.id] for entry in own.entries if entry.id in owners), None):
             raise InputError(
@@ -135,23 +168,49 @@ def _from_tables(tables: list[_Table], doubt: InputError | None, images: list[Fi
         listing.findings += [finding for finding in own.findings if finding not in listing.findings]
     named = {path for entry in listing.entries for path in entry.source.paths}
     listed = owners.keys() | {skip.id for skip in listing.skipped}
-    unlisted = (file for file in images if file.name not in listed and file.path not in named)
-    listing.skipped += [Skipped(file.name, "no table gives it a label") for file in unlisted]
+    classes = {entry.label for entry in listing.entries}
+    for file in images:
+        if file.name in listed or file.path in named:
+            continue
+        *_, split, folder, _ = ["", "", *file.name.split("/")]
+        if split_in(split) and clean(folder) in classes:  # only some splits have a table
+            listing.entries.append(Entry(file.name, Patch((file.path,)), clean(folder)))
+        else:
+            listing.skipped.append(Skipped(file.name, "no table gives it a label"))
+    listing.entries = with_splits_from_paths(listing.entries)
     return listing
 
 
-def _refuse_if_contradicted(listing: Listing, tables: list[_Table]) -> None:
+def _overrules(table: _Table, listing: Listing) -> bool:
+    """True if the folders are only patients or parts, which the table labels. A plain contradiction is refused."""
     folders = {entry.id: entry.label for entry in listing.entries}
-    for file, own, _ in tables:
-        pairs = Counter((folders[entry.id], entry.label) for entry in own.entries if entry.id in folders)
-        commonest = {folder: count for (folder, _), count in reversed(pairs.most_common())}
-        if 2 * pairs.total() > len(folders) and sum(commonest.values()) < _AGREEING * pairs.total():
-            first = listing.entries[0]
-            depth = list(map(clean, first.id.split("/"))).index(first.label)
-            raise InputError(
-                f"{file.path} and the folders give different labels. For the table's, give it as DATA. For the "
-                f"folders', add --label-pattern '^{'[^/]+/' * depth}([^/]+)/'"
-            )
+    pairs = Counter((folders[entry.id], entry.label) for entry in table.listing.entries if entry.id in folders)
+    if 2 * pairs.total() <= len(folders):
+        return False
+    commonest = {folder: count for (folder, _), count in reversed(pairs.most_common())}
+    if len(commonest) > 3 * len({label for _, label in pairs}) and all(re.search(r"\d", name) for name in commonest):
+        return True
+    if table.named and sum(commonest.values()) < _AGREEING * pairs.total():
+        first = listing.entries[0]
+        depth = list(map(clean, first.id.split("/"))).index(first.label)
+        raise InputError(
+            f"{table.file.path} and the folders give different labels. For the table's, give it as DATA. For the "
+            f"folders', add --label-pattern '^{'[^/]+/' * depth}([^/]+)/'"
+        )
+    return False
+
+
+def _with_labelled_test(listing: Listing, tables: list[_Table], classes: set[str]) -> Listing:
+    """A test folder with no class folders may have a table of its own."""
+    skipped = {skip.id for skip in listing.skipped}
+    for table in tables:
+        entries, split = table.listing.entries, split_in(stem_of(Path(table.file.name).name))
+        labels = {entry.label for entry in entries}
+        if split in ("val", "test") and len(labels) > 1 and labels <= classes and all(e.id in skipped for e in entries):
+            listing.entries += [entry._replace(split=split) for entry in entries]
+            skipped -= {entry.id for entry in entries}
+    listing.skipped = [skip for skip in listing.skipped if skip.id in skipped]
+    return listing
 
 
 def _with_groups_of(tables: list[_Table], listing: Listing) -> Listing:

@@ -98,7 +98,9 @@ def unpacked(archive: Path, scratch: Path) -> Path:
             with _opened_zip(archive) as zipped:
                 check_count(len(zipped.infolist()), archive)
                 check_unpacked_size(sum(member.file_size for member in zipped.infolist()), archive, scratch)
-                zipped.extractall(folder)
+                for member in zipped.infolist():  # old Windows tools write backslashes
+                    member.filename = member.filename.replace("\\", "/")
+                zipped.extractall(folder, zipped.infolist())
         else:
             with tarfile.open(archive) as tarred:
                 check_unpacked_size(sum(member.size for member in tarred), archive, scratch)

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 
 from convsmith.core.errors import InputError
 from convsmith.data.files import File
+from convsmith.data.grouping.ids import SUBJECTS
 from convsmith.data.listing import Entry, Listing, Skipped, clean, words_of
 from convsmith.data.split_names import split_in, splits_of, with_splits_from_paths
 from convsmith.runtime import Patch
@@ -18,8 +19,19 @@ _IN_NAME = (
 )
 # Words of folders that hold something other than one class.
 _CONTAINERS = {"image", "images", "img", "imgs", "data", "dataset", "part", "batch", "fold", "set", "shard", "chunk"}
-_EXTRAS = {"pred", "predict", "prediction", "predictions", "unlabeled", "unlabelled", "unsorted", "inference", "docs"}
-_EXTRAS |= {"sample", "samples", "example", "examples", "preview", "figures", "extra"}
+_VERSIONS = {
+    "dataset",
+    "original",
+    "augmented",
+    "raw",
+    "processed",
+    "preprocessed",
+    "segmented",
+    "grayscale",
+    "resized",
+}
+_UNLABELLED = {"pred", "predict", "prediction", "predictions", "unlabeled", "unlabelled", "unsorted", "inference"}
+_EXTRAS = _UNLABELLED | {"docs", "sample", "samples", "example", "examples", "preview", "figures", "extra"}
 
 
 class _Folder:
@@ -45,10 +57,11 @@ class _Folder:
         return {name: _Folder(files, f"{self.prefix}{name}/") for name, files in self._below.items()}
 
     def inner(self, classes: set[str]) -> "_Folder | None":
-        """The lone subfolder that an archive wrapped the others in."""
-        if len(self._below) == 1 and self.nested and not self.names & classes:
-            (child,) = self.children().values()
-            return child if child.nested else None
+        """The subfolder that an archive wrapped the others in: the only one, but for a few samples or figures."""
+        main = [name for name in self._below if not _EXTRAS.intersection(words_of(name))] or list(self._below)
+        if len(main) == 1 and self.nested and not self.names & classes:
+            child = self.children()[main[0]]
+            return child if child.nested and 2 * len(child.files) > len(self.files) else None
         return None
 
     def pattern(self, below: int = 0) -> str:
@@ -79,10 +92,12 @@ def _split_folders(top: _Folder, place: object) -> dict[str, str]:
     if not (kinds := set(splits.values()) - {""}):
         return {}
     children = top.children()
+    if (inner := top.inner(set())) and len(set(splits_of(inner.names).values()) - {""}) > 1:
+        return {}  # a wrapper such as `train_test_split`
     others = [name for name, split in splits.items() if not split and not _EXTRAS.intersection(words_of(name))]
     sorted_ones = {name: child for name, child in children.items() if splits[name] and child.nested}
     if not others:
-        return splits if sorted_ones or len(kinds) > 1 else {}
+        return splits if sorted_ones or (len(kinds) > 1 and not _say_more(top, place)) else {}
     if not (train := next((child for name, child in sorted_ones.items() if splits[name] == "train"), None)):
         return {}
     if len(kinds) > 1:
@@ -93,6 +108,16 @@ def _split_folders(top: _Folder, place: object) -> dict[str, str]:
         f"{place}: {train.prefix} may be a split or a class, since {top.prefix}{others[0]}/ lies beside it. "
         f"If it is a class, add {top.pattern()}. If the folders in it are the classes, add {top.pattern(1)}"
     )
+
+
+def _say_more(top: _Folder, place: object) -> bool:
+    """Are flat folders with a split's word in their names classes, as `test tube` and `toy train` are?"""
+    rests = [" ".join(w for w in words_of(n) if not split_in(w) and w not in _CONTAINERS) for n in top.names]
+    if all(rests) and 1 < len(set(rests)) < len(rests):
+        splits = "|".join(sorted({word for name in top.names for word in words_of(name) if split_in(word)}))
+        pattern = rf"(?i)(?:^|/)(?:(?:{splits})[ _-]*)?([^/]+?)(?:[ _-]*(?:{splits}))?/[^/]+$"
+        raise InputError(f"{place}: the folders' names join splits and classes. Add --label-pattern '{pattern}'")
+    return all(rests) and len(set(rests)) > 1
 
 
 def _add_splits(listing: Listing, top: _Folder, splits: dict[str, str], place: object) -> None:
@@ -123,29 +148,50 @@ def _add_classes(listing: Listing, top: _Folder, split: str, place: object) -> N
     children = top.children()
     _refuse_if_no_classes(top, children, place)
     for name, child in children.items():
-        if len(child.names) > 1 and child.names == top.names - {name}:
+        if len(child.names) > 1 and child.names <= top.names - {name} and split_in(name) in ("val", "test"):
+            _add_classes(listing, child, split_in(name), place)
+        elif len(child.names) > 1 and child.names == top.names - {name}:
             listing.skipped += [Skipped(file.name, f"{child.prefix} repeats the class folders") for file in child.files]
+        elif len(children) > 2 and (words := set(words_of(name)) - _CONTAINERS) and words <= _UNLABELLED:
+            listing.skipped += [
+                Skipped(file.name, f"{child.prefix} holds images with no labels") for file in child.files
+            ]
         else:
             label = clean(name)
             listing.entries += [Entry(file.name, Patch((file.path,)), label, split=split) for file in child.files]
 
 
 def _refuse_if_no_classes(top: _Folder, children: dict[str, _Folder], place: object) -> None:
-    """Parts of a download and patients are folders too, and a model would learn to tell those apart."""
+    """Parts and versions of a download, and patients, are folders too, and a model would learn to tell those apart."""
     if len(children) < 2:
         return
     first, second, *_ = sorted(children)
-    parts = all(_CONTAINERS.intersection(words) and words == words_of(first) for words in map(words_of, children)) and (
-        "part" not in words_of(first) or len(words_of(first)) > 1 or children[first].nested
-    )
+    words = [words_of(name) for name in children]
+    numbered = all(own == words[0] for own in words)  # the names differ only in their numbers
     inner = Counter(name for child in children.values() if child.nested for name in child.names if not split_in(name))
     shared = len(inner) > 1 and inner.total() > 0.6 * len(inner) * len(children)
-    ids = shared and len(inner) < len(children) and all(re.search(r"\d", name) for name in children)
-    if parts or ids:
-        deeper = f" If the folders in them are, add {top.pattern(1)}." * shared
+    deeper = bool(inner) and len(inner) < len(children) and all(child.nested for child in children.values())
+    parts = numbered and _CONTAINERS.intersection(words[0]) and (words[0] != ["part"] or shared)
+    # Classes that are numbered count up from 0 or 1, and patients seldom do.
+    numbers = [int(digits[-1][-9:]) for name in children if (digits := re.findall(r"[0-9]+", name))]
+    patients = deeper and numbered and (SUBJECTS.intersection(words[0]) or max(numbers, default=0) > 2 * len(children))
+    versions = (
+        shared
+        and ["invalid"] not in words
+        and any(_VERSIONS.intersection(own) or split_in(n) for n, own in zip(children, words, strict=True))
+    )
+    if parts or patients or versions:
+        below = f" If the folders in them are, add {top.pattern(1)}." * (shared or deeper)
         raise InputError(
             f"{place}: {top.prefix}{first}/ and {top.prefix}{second}/ don't look like classes. "
-            f"If they are, add {top.pattern()}.{deeper}"
+            f"If they are, add {top.pattern()}.{below}"
+        )
+    lone = [name for name in children if split_in(name)]
+    if len(children) > 2 and [name.lower() for name in lone] == ["test"] and not children[lone[0]].nested:
+        without = top.pattern().replace("([^/]+)", f"(?!{lone[0]}/)([^/]+)")
+        raise InputError(
+            f"{place}: {top.prefix}{lone[0]}/ may be a class, or images with no labels. If it is a class, add "
+            f"{top.pattern()}. To leave it out, add {without}"
         )
 
 

@@ -69,8 +69,8 @@ def as_text(value: Any) -> str:
         return clean(value)
     if getattr(value, "ndim", None) is not None and math.prod(value.shape) == 1:  # NumPy's and torch's scalars
         value = value.reshape(()).tolist()
-    if isinstance(value, list) and len(value) < 2:
-        return as_text(value[0]) if value else ""
+    if isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1:
+        return f"[{', '.join(map(as_text, value))}]" if len(value) > 1 else "".join(map(as_text, value))
     if isinstance(value, float):
         return "" if math.isnan(value) else str(int(value) if value.is_integer() else value)
     if value is None or type(value).__name__ in ("NAType", "NaTType"):

@@ -62,7 +62,8 @@ def _searched(names: Sequence[str], folder: str, table: str) -> list[str | None]
         parts = _key(name).split("/")  # its first folders may be those of another machine
         return next((index[tail] for i in range(len(parts)) if (tail := "/".join(parts[i:])) in index), [])
 
-    candidates, split = list(map(matches, names)), split_in(stem_of(os.path.basename(table)))
+    title = stem_of(os.path.basename(table))
+    candidates, split = list(map(matches, names)), "test" if "submission" in title.lower() else split_in(title)
     votes = Counter(place for own in candidates for place, _ in own)
 
     @cache

@@ -10,7 +10,7 @@ from typing import Any
 
 from convsmith.core.config import DataOptions
 from convsmith.core.errors import InputError
-from convsmith.data.columns import Columns, Header
+from convsmith.data.columns import Columns, Header, NoLabelsError
 from convsmith.data.listing import Entry, Finding, Listing, Skipped, check_count, clean
 from convsmith.data.locating import locate
 from convsmith.data.split_names import with_splits_from_paths
@@ -66,10 +66,10 @@ def list_rows(
         source = sources[line] if sources else Patch(paths, (x, y) if crop else None)
         group = "" if columns.group is None else clean(row[columns.group])
         ids = tuple((header.names[i], clean(row[i])) for i in columns.ids)
-        split = columns.split_of(row, line)
+        split = columns.split_of(row, line, strict=labelled)
         listing.entries.append(Entry(names[0], source, label, group, split, listed_group=group, ids=ids))
     if not listing.entries:
-        raise InputError(f"{place}: no row has a path{' and a label' * labelled}")
+        raise NoLabelsError(f"{place}: no row has a path{' and a label' * labelled}")
     listing.findings += _about_columns(header, columns, unused_points=not crop and None not in point)
     listing.entries = with_splits_from_paths(_with_distinct_ids(listing.entries))
     return listing

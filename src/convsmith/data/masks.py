@@ -11,14 +11,15 @@ from convsmith.data.files import File
 from convsmith.data.listing import stem_of, words_of
 
 _BESIDE = re.compile(r"(.+?)[ _.-](?:masks?|seg|segmentation|gt)(?:[ _.-]?\d+)?", re.IGNORECASE)
-_FOLDER_WORDS = {"mask", "masks", "seg", "segs", "segmentation", "segmentations", "gt", "groundtruth", "truth"}
-_FOLDER_WORDS |= {"label", "labels", "annotation", "annotations", "trimaps"}
-_SAMPLE = 7
+_WORDS = re.compile(r".*masks?|segs?|segmentations?|gt|groundtruth|truth|trimaps|rois?")
+_WHOLE_NAMES = ("label", "labels", "annotation", "annotations")
+_NUMBER = re.compile(r"\d+")
+_SAMPLE, _MOST_KINDS = 7, 12
 
 
 @lru_cache(maxsize=4096)
 def names_masks(folder: str) -> bool:
-    return not _FOLDER_WORDS.isdisjoint(words_of(folder.rpartition("/")[2]))
+    return folder.lower() in _WHOLE_NAMES or any(map(_WORDS.fullmatch, words_of(folder)))
 
 
 def find_masks(files: list[File]) -> set[File]:
@@ -27,17 +28,20 @@ def find_masks(files: list[File]) -> set[File]:
     masks = {
         f for f, stem in zip(files, stems, strict=True) if (match := _BESIDE.fullmatch(stem)) and match[1] in known
     }
-    # A class may be called `mask`, and a picture may be saved in two formats, so for these the pixels decide.
-    suspects, by_stem = defaultdict(list), defaultdict(list)
+    # A class may be called `mask`, and a picture may be saved in two ways, so for these the pixels decide.
+    suspects, by_number = defaultdict(list), defaultdict(list)
     for file, stem in zip(files, stems, strict=True):
-        by_stem[stem].append(file)
+        folder, _, name = stem.rpartition("/")
+        by_number[folder, *(_NUMBER.findall(name) or [name])].append(file)
         parts = file.name.split("/")
         if depth := next((depth for depth, name in enumerate(parts[:-1], 1) if names_masks(name)), 0):
-            suspects["/".join(parts[:depth]) + "/"].append(file)
-    for stem, same in by_stem.items():
-        for file in same if len(same) > 1 else ():
-            suspects[file.name.removeprefix(stem).lower()].append(file)
-    candidates = [own for own in suspects.values() if _look_like_masks(own)]
+            suspects[parts[depth - 1] + "/"].append(file)
+    for (_, *numbers), same in by_number.items():
+        for file in same if len(same) > 1 else ():  # by what is left of its name
+            suspects[_NUMBER.sub("", file.name.rpartition("/")[2].replace(numbers[0], "")).lower()].append(file)
+    candidates = [
+        own for own in sorted(suspects.values(), key=len, reverse=True)[:_MOST_KINDS] if _look_like_masks(own)
+    ]
     flat = {file for own in candidates for file in own}
     others = [file for file in files if file not in flat]
     if candidates and others and not _look_like_masks(others):  # or all are drawings

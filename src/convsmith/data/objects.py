@@ -41,6 +41,8 @@ def is_dataset(data: Any) -> bool:
 
 
 def list_table(table: Any, options: DataOptions, channels: int | None, labelled: bool = True) -> Listing:
+    if not hasattr(table, "__len__"):
+        raise InputError("a streaming dataset can't be split. Load it without `streaming=True`")
     check_count(len(table), _PLACE)
     columns, images = _columns(table)
     if not len(table):
@@ -66,8 +68,17 @@ def _columns(table: Any) -> tuple[dict[str, list[Any]], list[str]]:
         for name, feature in features.items():
             if hasattr(feature, "int2str"):  # -1 marks an image with no label
                 columns[name] = [None if k is None or k < 0 else feature.names[k] for k in columns[name]]
+    elif hasattr(table, "to_pydict"):  # Arrow
+        columns = table.to_pydict()
     else:
+        table = (
+            table.reset_index()
+            if hasattr(table, "index") and set(table.index.names) - {None, *table.columns}
+            else table
+        )
         columns = {str(name): list(table[name]) for name in table.columns}
+        if len(columns) < len(table.columns):
+            raise InputError(f"{_PLACE}: two of its columns have one name")
 
     def is_image(value: Any) -> bool:
         stored = isinstance(value, dict) and "bytes" in value
@@ -80,7 +91,9 @@ def _columns(table: Any) -> tuple[dict[str, list[Any]], list[str]]:
 
 def _image_and_label(item: Any) -> tuple[Any, Any]:
     if isinstance(item, Mapping):
-        return item.get("image", item.get("img")), item.get("label")
+        return item.get("image", item.get("img", item.get("pixel_values"))), item.get(
+            "label", item.get("labels", item.get("target"))
+        )
     return (item[0], item[1] if len(item) > 1 else None) if isinstance(item, tuple | list) else (item, None)
 
 
@@ -90,22 +103,36 @@ def list_dataset(dataset: Any, channels: int | None) -> Listing:
     rows = np.arange(len(dataset))
     while hasattr(dataset, "indices") and hasattr(dataset, "dataset"):  # a Subset
         rows, dataset = np.asarray(dataset.indices)[rows], dataset.dataset
-    samples = getattr(dataset, "samples", None)
-    if isinstance(samples, list) and samples and isinstance(samples[0], tuple) and os.path.isfile(str(samples[0][0])):
-        sources, labels = image_sources([samples[row][0] for row in rows], "the dataset"), [samples[r][1] for r in rows]
-        labels = list(map(getattr(dataset, "target_transform", None) or (lambda label: label), labels))
+    if _is_image_folder(dataset):
+        sources = image_sources([dataset.samples[row][0] for row in rows], "the dataset")
+        labels = [dataset.samples[row][1] for row in rows]
     else:
         sources = [Item(dataset, int(row), channels) for row in rows]
         labels = [_image_and_label(dataset[int(row)])[1] for row in rows]
     labels = [label.tolist() if hasattr(label, "tolist") else label for label in labels]
-    listing = list_arrays([Arrays([b""] * len(rows), labels)], "the dataset")
-    classes = [] if getattr(dataset, "target_transform", None) else getattr(dataset, "classes", [])
-    names = {str(k): as_text(name) for k, name in enumerate(classes)} | {"-1": ""}
-    listing.entries = [
-        Entry(entry.id, source, names.get(entry.label, entry.label))
-        for entry, source in zip(listing.entries, sources, strict=True)
-    ]
-    return listing
+    entries = list_arrays([Arrays([b""] * len(rows), labels)], "the dataset").entries
+    names = {str(k): name for k, name in enumerate(getattr(dataset, "classes", ())) if isinstance(name, str)} | {
+        "-1": ""
+    }
+    if getattr(dataset, "target_transform", None) or not {entry.label for entry in entries} <= {"", *names}:
+        names = {"-1": ""}  # its labels aren't positions among its classes
+    return Listing(
+        [Entry(e.id, source, as_text(names.get(e.label, e.label))) for e, source in zip(entries, sources, strict=True)]
+    )
+
+
+def _is_image_folder(dataset: Any) -> bool:
+    """Are its `samples` the paths and labels of its items?"""
+    samples = getattr(dataset, "samples", None)
+    if not isinstance(samples, list) or not samples or getattr(dataset, "target_transform", None):
+        return False
+    return all(
+        isinstance(samples[row], tuple)
+        and len(samples[row]) == 2
+        and os.path.isfile(str(samples[row][0]))
+        and as_text(samples[row][1]) == as_text(_image_and_label(dataset[row])[1])
+        for row in (0, len(samples) - 1)
+    )
 
 
 def sources_in(images: Any, channels: int) -> list[Any]:

@@ -106,5 +106,6 @@ def _check_splits(labels: np.ndarray, splits: np.ndarray, clusters: np.ndarray) 
     if VAL not in splits:
         raise InputError(
             f"the data has {len(set(clusters.tolist()))} independent images or groups: too few in each class "
-            "to hold any out for validation"
+            "to hold any out for validation. If a column `group` isn't the patient or part, name the right one with "
+            "--group-column"
         )

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from convsmith.core.config import DataOptions
 from convsmith.core.errors import InputError, suggestion
 from convsmith.data import objects
 from convsmith.data.arrays import Arrays, is_npz, list_arrays, read_npz
+from convsmith.data.columns import NoLabelsError
 from convsmith.data.downloads import list_download
 from convsmith.data.files import ARCHIVE_SUFFIXES, TABLE_SUFFIXES, files_below, unpacked
 from convsmith.data.folders import captured, labelled_by_pattern
@@ -29,6 +30,8 @@ def list_data(data: Data, options: DataOptions, scratch: Path, channels: int | N
         raise InputError("--crop needs a manifest with x and y columns")
     listing.skipped += [Skipped(entry.id, "it has no label") for entry in listing.entries if not entry.label]
     listing.entries = [entry for entry in listing.entries if entry.label]
+    if options.group_column and not any(entry.listed_group for entry in listing.entries):
+        raise InputError(f"--group-column: no table of this data has values in a column '{options.group_column}'")
     if options.group_pattern:
         pattern = re.compile(options.group_pattern)
         listing.entries = [e._replace(group=captured(e.path, pattern), by_pattern=True) for e in listing.entries]
@@ -39,7 +42,7 @@ def _listed(data: Data, options: DataOptions, scratch: Path, channels: int | Non
     if isinstance(data, str | os.PathLike):
         return _at(Path(data), str(data), options, scratch, channels)
     if isinstance(data, Mapping):
-        return _joined({name: _listed(part, options, scratch, channels) for name, part in data.items()})
+        return _joined(data, lambda part: _listed(part, options, scratch, channels))
     if objects.is_table(data):
         return objects.list_table(data, options, channels)
     if objects.is_dataset(data):
@@ -47,6 +50,8 @@ def _listed(data: Data, options: DataOptions, scratch: Path, channels: int | Non
     parts = (
         data if isinstance(data, list) else [Arrays(*data) if isinstance(data, tuple) and 1 < len(data) < 5 else data]
     )
+    if isinstance(data, tuple) and [isinstance(part, tuple) and len(part) for part in data] == [2, 2]:  # as Keras gives
+        return _listed(dict(zip(("train", "test"), data, strict=False)), options, scratch, channels)
     if not all(isinstance(part, Arrays) for part in parts):
         raise InputError(
             "data must be a path, a name, a data frame, a dataset, or a tuple of images, labels and optionally groups"
@@ -78,12 +83,19 @@ def _at(path: Path, name: str, options: DataOptions, scratch: Path, channels: in
     return list_manifest(path, options)
 
 
-def _joined(parts: Mapping[str, Listing]) -> Listing:
-    """A mapping's keys name its splits."""
+def _joined(parts: Mapping[str, Data], listed: Callable[[Data], Listing]) -> Listing:
+    """A mapping's keys name its splits. One other than train is left out if it has no labels."""
     splits, whole = splits_of(map(str, parts)), Listing()
     if unknown := [name for name, split in splits.items() if not split]:
         raise InputError(f"'{unknown[0]}' is not train, val or test. Pass only those splits")
-    for name, part in parts.items():
+    for name, data in parts.items():
+        try:
+            part = listed(data)
+        except InputError as error:
+            if splits[name] == "train" or not isinstance(error, NoLabelsError):
+                raise InputError(f"the split '{name}': {error}") from None
+            whole.skipped.append(Skipped(name, "this split has no labels"))
+            continue
         whole.entries += [entry._replace(id=f"{name}:{entry.id}", split=splits[name]) for entry in part.entries]
         whole.skipped += [skip._replace(id=f"{name}:{skip.id}") for skip in part.skipped]
         whole.findings += [finding for finding in part.findings if finding not in whole.findings]

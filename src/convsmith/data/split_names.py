@@ -6,20 +6,24 @@ from functools import lru_cache
 
 from convsmith.data.listing import Entry, words_of
 
-SPLIT_NAMES = {
+_SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _EVALUATION = "eval"  # validation beside a test split, and otherwise the test split
-_IN_PATHS = SPLIT_NAMES | {"trn": "train", "trainval": "train", "vld": "val", "tst": "test"}
-_IN_PATHS |= dict.fromkeys(("eval", "evaluation", "holdout", "heldout", "held", "hold"), _EVALUATION)
+_SPLITS |= {"trn": "train", "trainval": "train", "vld": "val", "tst": "test"}
+_SPLITS |= dict.fromkeys(("entrainement", "entraînement", "entrenamiento", "treino", "treinamento"), "train")
+_SPLITS |= dict.fromkeys(("prueba", "teste"), "test") | dict.fromkeys(("validacion", "validierung"), "val")
+_SPLITS |= dict.fromkeys(("eval", "evaluation", "holdout", "heldout", "held", "hold"), _EVALUATION)
 
 
 @lru_cache(maxsize=4096)
 def split_in(name: str) -> str:
     """As in `train`, `seg_train`, `Training Set`, `trainset` or `test1`. Empty if it names none."""
-    found = {_IN_PATHS.get(re.sub(r"(?<=.)(dataset|sets?|data|images|imgs|s)$", "", word)) for word in words_of(name)}
+    found = {
+        _SPLITS.get(re.sub(r"(?<=.)(dataset|sets?|data|daten|images|imgs|s)$", "", word)) for word in words_of(name)
+    }
     return next((split for split in ("train", "test", "val", _EVALUATION) if split in found), "")
 
 

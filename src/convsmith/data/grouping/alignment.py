@@ -50,7 +50,7 @@ def blurred(images: np.ndarray, sigma: float) -> np.ndarray:
 
 def detail(images: np.ndarray) -> np.ndarray:
     """Band-passed, and at even contrast wherever there is any: exposure drops out, and no edge outvotes texture."""
-    smooth = blurred(images, 0.6)
+    smooth = blurred(images, 0.6 if images.shape[1] < 48 else 1.0)  # against noise, where there are pixels to spare
     fine = smooth - blurred(smooth, 1.5)
     energy = blurred(fine * fine, 1.5)
     return fine / np.sqrt(energy + 0.01 * energy.mean((1, 2), keepdims=True) + 1e-20)

@@ -1,7 +1,7 @@
 """Everything that says that two images belong together: what is known, and what is guessed."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -9,7 +9,8 @@ import numpy as np
 
 from convsmith.data.decoding import Sample
 from convsmith.data.grouping.alignment import thumbnails
-from convsmith.data.grouping.names import ids_in_columns, ids_in_paths, is_placeholder
+from convsmith.data.grouping.ids import ids_in_columns, is_placeholder
+from convsmith.data.grouping.names import ids_in_paths
 from convsmith.data.grouping.neighbours import SIDE
 from convsmith.data.grouping.sequences import find_sequences
 from convsmith.data.grouping.twins import find_twins
@@ -56,11 +57,12 @@ def find_relations(samples: list[Sample], pixels: np.ndarray, labels: np.ndarray
 
 
 def _given_groups(samples: list[Sample]) -> tuple[list[str], Pairs, list[Finding]]:
-    """A DICOM id that every file shares, or that is a word such as Anonymous, tells nobody apart."""
+    """A DICOM id that nearly every file shares, or that is a word such as Anonymous, tells nobody apart."""
 
     def telling(ids: list[str]) -> list[str]:
-        ids = ["" if is_placeholder(text) else text for text in ids]
-        return ids if len(set(ids) - {""}) > 1 else [""] * len(ids)
+        counts = Counter(filter(None, ids))
+        total = counts.total()
+        return ["" if is_placeholder(text) or counts[text] > 0.8 * total else text for text in ids]
 
     patients, studies = telling([s.patient for s in samples]), telling([s.study for s in samples])
     sources: list[Sequence[Hashable]] = [
@@ -86,13 +88,16 @@ def _cropped_file(sample: Sample) -> str:
 
 def _fillers(duplicates: Pairs, pixels: np.ndarray, groups: list[str], labels: np.ndarray) -> set[int]:
     """Pictures whose repeats show no kinship: blank ones, and a notice that stands in for many patients' images."""
-    repeats = defaultdict(list)
+    repeats, sizes = defaultdict(list), Counter(groups)
     for first, repeat in duplicates:
         repeats[first].append(repeat)
 
     def is_filler(rows: list[int]) -> bool:
         spread = np.ptp(pixels[rows[0]].reshape(-1, pixels.shape[3]), axis=0).max()
-        widespread = len({groups[row] for row in rows}) > _MOST_GROUPS_OF_A_PICTURE and len(set(labels[rows])) > 1
+        widespread = (
+            len({groups[row] for row in rows if sizes[groups[row]] > 1}) > _MOST_GROUPS_OF_A_PICTURE
+            and len(set(labels[rows])) > 1
+        )
         return widespread or spread <= (2 if pixels.dtype == np.uint8 else 0)
 
     return {first for first, others in repeats.items() if is_filler([first, *others])}

@@ -43,8 +43,7 @@ class Grouping:
 
     @cached_property
     def splits(self) -> np.ndarray:
-        # A cluster is known by something that new images leave alone. An array's row number isn't that.
-        own = [s.entry.path if isinstance(s.entry.source, Patch) else str(s.digest) for s in self.samples]
+        own = list(map(_lasting_name, self.samples))
         first, options = _least(self.clusters, own), self.options
         keys = [group or first[cluster] for group, cluster in zip(self.groups, self.clusters.tolist(), strict=True)]
         given = [sample.entry.split for sample in self.samples]
@@ -69,6 +68,11 @@ class Grouping:
     def linked(self, pairs: Pairs, names: list[str]) -> "Grouping":
         merged = [own or new for own, new in zip(self.names, names, strict=True)] if names else self.names
         return replace(self, links=self.links + pairs, names=merged)
+
+
+def _lasting_name(sample: Sample) -> str:
+    """What stays when images are added, or when DATA is the folder above. An array's row number doesn't."""
+    return "/".join(sample.entry.path.split("/")[-2:]) if isinstance(sample.entry.source, Patch) else str(sample.digest)
 
 
 def _least(clusters: np.ndarray, names: list[str]) -> dict[int, str]:
@@ -106,11 +110,12 @@ def settle(
 def group_for_scoring(
     samples: list[Sample], labels: np.ndarray, relations: Relations, options: DataOptions
 ) -> Grouping:
-    """Where nothing is split, groups only widen the intervals, so every guess counts unless it has found a class."""
+    """Where nothing is split, groups only widen the intervals, so a guess counts unless it only blurs the others."""
     grouping = Grouping(samples, labels, options, relations.known, relations.names)
     for guess in relations.guesses:
         wider = grouping.linked(guess.pairs, guess.names)
-        grouping = grouping if np.median(wider.largest) > max(np.median(grouping.largest), _LARGEST_GROUP) else wider
+        collapsed = np.median(wider.largest) > max(np.median(grouping.largest), _LARGEST_GROUP)
+        grouping = grouping if collapsed and not (guess.names and not any(grouping.names)) else wider
     return grouping
 
 

@@ -22,8 +22,10 @@ _ROUNDS = 12
 # A pair's evidence is the log of how many times closer it is than its look-alikes, times the root of the number of
 # pixels with detail. As with a false discovery rate, less is needed in a set where twins have proved common.
 _LIKELY, _CLEAR = 48, 72
+_ALIKE = 0.5  # agreement
+_DEVIATIONS, _LEAST_DEVIATION = 4.5, 0.05  # of the log mismatch among look-alikes, for a lead to be likely
 _COMMON = 0.02  # of the images
-_SAME_PICTURE = 0.975  # agreement
+_SAME_PICTURE = 0.985  # agreement
 _MOST_CONFLICTS = 0.03  # copies keep their labels, so with more conflicts than this the twins are only siblings
 
 
@@ -36,12 +38,24 @@ def find_twins(pixels: np.ndarray, labels: np.ndarray, rows: np.ndarray, small: 
     """Among `rows`, which hold no exact duplicates. `small` has a thumbnail for each of them."""
     if len(rows) <= _CONTROLS + 1:
         return Twins([], [])
-    places, scores, evidence = _Finder(pixels, rows, small).pairs()
-    pairs, clear = rows[np.sort(places)], evidence > _CLEAR
-    linked = clear | (len(np.unique(pairs[clear])) > _COMMON * len(rows))
-    conflicts = np.count_nonzero(np.diff(labels[pairs[clear]]))
-    copies = clear & ((scores > _SAME_PICTURE) | (conflicts <= _MOST_CONFLICTS * clear.sum()))
+    places, (scores, evidence, plain_evidence) = _Finder(pixels, rows, small).pairs()
+    pairs = rows[np.sort(places)]
+    conflicts = labels[pairs[:, 0]] != labels[pairs[:, 1]]
+
+    def keep_labels(kept: np.ndarray) -> bool:
+        return bool(conflicts[kept].sum() <= _MOST_CONFLICTS * kept.sum())
+
+    # Parts that merely lie alike lead the rest too, but under any labels.
+    if not keep_labels((plain_evidence <= _LIKELY) & (evidence > _CLEAR)):
+        evidence = plain_evidence
+    clear = evidence > _CLEAR
+    linked = evidence > (_LIKELY if len(np.unique(pairs[clear])) > _COMMON * len(rows) else _CLEAR)
+    copies = (plain_evidence > _CLEAR) & ((scores > _SAME_PICTURE) | keep_labels(clear))
     return Twins(*([(a, b) for a, b in pairs[kept].tolist()] for kept in (copies, linked & ~copies)))
+
+
+def _log_mismatch(scores: np.ndarray) -> np.ndarray:
+    return np.log(np.maximum(1 - scores, 1e-5))
 
 
 class _Finder:
@@ -50,11 +64,11 @@ class _Finder:
         self._side = int(np.clip(np.sqrt(np.prod(pixels.shape[1:3])), SIDE, _FINEST))
         crowds, cosines = self._index.crowds(int(np.clip(len(rows) // 3, _CONTROLS + 1, _CROWD)))
         self._controls, self._crowd_cosines = crowds[:, -_CONTROLS:], cosines[:, -1]
-        self._control_scores = np.full(len(rows), np.nan, np.float32)
+        self._control_scores = np.full((len(rows), _CONTROLS), np.nan, np.float32)
 
-    def pairs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Places in `rows`, agreement and evidence. Clusters grow by their nearest outsiders, so all copies link."""
-        found, measures, tried = np.empty((0, 2), int), np.empty((2, 0)), np.empty(0, int)
+    def pairs(self) -> tuple[np.ndarray, np.ndarray]:
+        """Places in `rows`, and their measures. Clusters grow by their nearest outsiders, so all copies link."""
+        found, measures, tried = np.empty((0, 2), int), np.empty((3, 0)), np.empty(0, int)
         growing = clusters = np.arange(len(self._rows))
         for _ in range(_ROUNDS):
             images, views, partners = self._candidates(self._index.nearest(growing, clusters))
@@ -68,7 +82,7 @@ class _Finder:
             measures = np.concatenate([measures, measured[:, measured[1] > _LIKELY]], 1)
             clusters = clusters_of(len(self._rows), found)
             growing = np.flatnonzero(np.isin(clusters, clusters[images[new]]))
-        return found, measures[0], measures[1]
+        return found, measures
 
     def _candidates(self, matches: Matches) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         images, views, partners, cosines = matches
@@ -83,20 +97,27 @@ class _Finder:
         return images[kept], views[kept], partners[kept]
 
     def _measured(self, images: np.ndarray, partners: np.ndarray, warps: np.ndarray) -> np.ndarray:
-        """Two rows: the pairs' agreement, and their evidence."""
+        """Three rows: the pairs' agreement, their evidence, and that without the allowance for parts on a line."""
         scores, cover = self._compared(images, partners, warps)
-        weight, mismatch = self._side * np.sqrt(cover), np.maximum(1 - scores, 1e-5)
-        hopeful = (scores > _LEAST_AGREEMENT) & (-weight * np.log(mismatch) > _LIKELY)
-        controls = np.ones(len(scores))
+        hopeful, controls = scores > _LEAST_AGREEMENT, np.ones(len(scores))
         controls[hopeful] = np.maximum(*(self._look_alike_scores(side[hopeful]) for side in (images, partners)))
-        return np.stack([scores, weight * np.log(np.maximum(1 - controls, 1e-5) / mismatch)])
+        plain, lead = self._side * np.sqrt(cover), _log_mismatch(controls) - _log_mismatch(scores)
+        weight = np.where(controls > _ALIKE, np.maximum(plain, self._weight_among_alike()), plain)
+        return np.stack([scores, weight * lead, plain * lead])
+
+    def _weight_among_alike(self) -> float:
+        """Parts on a line all match each other equally well, so even a small lead over the rest is far from chance."""
+        alike = _log_mismatch(self._control_scores[self._control_scores.min(1) > _ALIKE])
+        if len(alike) < _CROWD:
+            return 0.0
+        return _LIKELY / _DEVIATIONS / max(float(np.sqrt(alike.var(1, ddof=1).mean())), _LEAST_DEVIATION)
 
     def _look_alike_scores(self, images: np.ndarray) -> np.ndarray:
-        unknown = np.unique(images[np.isnan(self._control_scores[images])])
+        unknown = np.unique(images[np.isnan(self._control_scores[images, 0])])
         controls = self._controls[unknown].ravel()
         scores, _ = self._compared(unknown.repeat(_CONTROLS), controls, VIEWS[np.zeros(len(controls), int)])
-        self._control_scores[unknown] = scores.reshape(-1, _CONTROLS).max(1, initial=0)
-        return self._control_scores[images]
+        self._control_scores[unknown] = scores.reshape(-1, _CONTROLS)
+        return self._control_scores[images].max(1, initial=0)
 
     def _compared(self, images: np.ndarray, partners: np.ndarray, warps: np.ndarray) -> np.ndarray:
         """Two rows: the pairs' agreement, and its cover. Coarse to fine, and a pair that fails early scores 0."""
