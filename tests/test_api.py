@@ -16,8 +16,8 @@ from support import QUICK, class_folders, labelled, save
 import convsmith
 from convsmith.core.layers import Dense
 from convsmith.core.work import Machine
+from convsmith.engine.exporting import Exporter
 from convsmith.engine.resources import Resources
-from convsmith.engine.session import Session
 
 
 class Perceptrons(convsmith.NetworkSpace):
@@ -101,21 +101,36 @@ def test_a_rare_class_is_learned_from_16_bit_levels_within_a_size_limit(tmp_path
     assert sum(weight.numel() for weight in run.module().parameters()) == run.best["params"] <= 8000
 
 
-def test_a_network_that_is_slower_than_estimated_is_narrowed_until_it_meets_the_limit(tmp_path, monkeypatch):
-    """The timer is replaced by a machine on which 5 million multiply-adds take a millisecond."""
-    exported = Session._exported
+def on_a_machine(monkeypatch, macs_a_second, slowdown_once_written=1):
+    """Replaces the timer by a count of multiply-adds."""
+    call, written = Exporter._call, []
 
-    def on_that_machine(session, function, members, *arguments):
-        if function == "write_model":
-            exported(session, function, members, *arguments)
-        return sum(member.trial.macs * len(member.trial.test_time_flips) for member in members) / 5e6
+    def timed(exporter, stage, function, *arguments):
+        if function == "folder:write_model":
+            call(exporter, stage, function, *arguments)
+            written.append(slowdown_once_written * arguments[1][0].trial.macs)
+        elif function == "latency:time_architecture":
+            return convsmith.Architecture.parse(arguments[0]).cost(arguments[1].shape).macs / macs_a_second
+        return written[-1] / macs_a_second
 
-    monkeypatch.setattr(Session, "_exported", on_that_machine)
+    monkeypatch.setattr(Exporter, "_call", timed)
     monkeypatch.setattr(Resources, "machine", lambda resources: Machine())
+
+
+@pytest.mark.parametrize("slowdown_once_written", [1, 3])
+def test_a_network_that_is_slower_than_estimated_shrinks_until_it_meets_the_limit(
+    tmp_path, monkeypatch, slowdown_once_written
+):
+    on_a_machine(monkeypatch, 5e9, slowdown_once_written)
     run = convsmith.search(labelled(), tmp_path, max_latency="0.4ms", progress=False, **QUICK)
     assert 0.1 < run.best["latency_ms"] <= 0.4 and run.best["test"]["accuracy"] == 1
+    assert run.show()["test_looks"] == 1
+
+
+def test_a_limit_that_no_network_meets_is_refused_before_any_trial(tmp_path):
     with pytest.raises(convsmith.InputError, match="--max-latency"):
         convsmith.search(labelled(), tmp_path / "none", max_latency="1us", progress=False, **QUICK)
+    assert not (tmp_path / "none").exists()
 
 
 @pytest.mark.parametrize("preset", ["qpaper", "metaqnn", "bayespaper"])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from support import labelled, training_data_of, trial_of
 
+import convsmith
 from convsmith import Architecture
 from convsmith.core.config import Config
 from convsmith.core.layers import Conv, Shape
@@ -14,7 +15,7 @@ from convsmith.core.trial import Result
 from convsmith.core.work import Machine, Outcome, Problem
 from convsmith.engine import standings
 from convsmith.engine.choosing import combined
-from convsmith.engine.context import PlanningContext
+from convsmith.engine.context import PlanningContext, candidate_of, is_frozen
 from convsmith.engine.costs import Costs
 from convsmith.engine.finishing import Finisher
 from convsmith.engine.history import TrialHistory
@@ -168,3 +169,50 @@ def test_more_time_gives_a_larger_teacher_and_too_little_none(tmp_path):
 def test_only_a_network_that_could_memorise_its_images_sees_them_distorted(params, images, epochs, distortions):
     recipe = recipe_for(Candidate(Architecture.parse(TWO_STAGES)), params, Config(), "accuracy", images, epochs, ())
     assert {name for name in ("cutout", "calm", "zoom") if recipe[name]} == distortions
+
+
+def test_a_further_trial_never_puts_its_own_family_out_of_the_race(tmp_path):
+    """The transformer has the best outlook of the frozen ones, and a score that would be out of the race alone."""
+    history = TrialHistory(Store.create(tmp_path))
+    texts = TWO_STAGES, "Pretrained(mobilenetv3,4) Softmax(2)", "Pretrained(dinov2_small,12) Softmax(2)"
+    for text, merit in zip(texts, (0.9, 0.85, 0.78), strict=True):
+        history.close(history.add(trial_of(text, unfreeze=0)), Outcome(Result("done", merit, merit, 10_000)), 0)
+    assert [trial.family for trial in standings.contenders(history)] == ["scratch", "frozen"]
+
+
+@pytest.mark.parametrize("unfreeze", [0, 1])
+def test_a_pretrained_winner_shrinks_to_a_latency_limit(tmp_path, unfreeze):
+    winner = trial_of("Resize(224,224) Pretrained(resnet18,4) Softmax(2)", unfreeze=unfreeze)
+    winner = replace(winner, decided={"unfreeze": unfreeze}, params=11_000_000)
+
+    def finished(limit):
+        return Finisher(context_of(tmp_path, max_latency=limit), [], True, {}).plan([winner], 600, 1)[0].architecture
+
+    # At 30 G multiply-adds a second, 128 pixels take 20 ms. At 64 pixels, the two depths take 5.2 and 4.1 ms.
+    assert finished("21ms") == "Resize(128,128) Pretrained(resnet18,4) Softmax(2)"
+    assert finished("4.5ms") == "Resize(64,64) Pretrained(resnet18,3) Softmax(2)"
+
+
+def test_frozen_has_one_meaning():
+    for text, family in (("Softmax(2)", "frozen"), ("Dense(8) Softmax(2)", "fine-tuned")):
+        trial = replace(trial_of("Pretrained(resnet18,3) " + text, unfreeze=0), decided={"unfreeze": 0})
+        assert (trial.family, is_frozen(candidate_of(trial))) == (family, family == "frozen")
+
+
+@pytest.mark.parametrize(("space", "checked"), [("auto", False), ("pretrained", True)])
+def test_symmetry_is_judged_on_a_fine_tuned_network_only_where_there_is_no_other(tmp_path, space, checked):
+    assert (
+        context_of(tmp_path, space=space).assignment(trial_of("Pretrained(resnet18,3) Softmax(2)"), 0).check_symmetries
+        == checked
+    )
+
+
+def test_an_extended_run_starts_no_network_from_weights_that_saw_validation_images(tmp_path):
+    plan = {"find_epochs": 2, "tune_ratio": 0, "ensemble": 1}
+    options = {"trials": 1, "workers": 1, "plan": plan, "progress": False}
+    convsmith.train("Dense(4) Softmax(2)", labelled(), tmp_path, **options)
+    convsmith.resume(tmp_path, trials=1, progress=False)
+    trials = {trial.id: trial for trial in Store(tmp_path).trials()}
+    starts = [trials[trial.fidelity.warm_start] for trial in trials.values() if trial.fidelity.warm_start]
+    assert len(starts) == 2 and not any(start.fidelity.refit for start in starts)
+    assert sum(trial.fidelity.refit for trial in trials.values()) == 2

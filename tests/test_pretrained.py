@@ -109,7 +109,7 @@ def test_under_a_limit_a_large_network_teaches_and_is_not_delivered(tmp_path, of
     # After four steps at this rate, the small network is still behind its teacher.
     settings = "[plan]\nfind_epochs = 0.1\nfinish_epochs = 60\ntune_ratio = 0\n[recipe]\nrate = 0.01"
     (tmp_path / "short.toml").write_text(settings)
-    options = ("--trials", 1, "--max-params", 20_000, "--config", "short.toml")
+    options = ("--trials", 1, "--max-params", 20_000, "--space", "modern", "--config", "short.toml")
     cli("search", "data", "--out", "run", *options, cwd=tmp_path, env=offline)
     shown, page = cli_json("show", tmp_path / "run"), (tmp_path / "run/report.html").read_text("utf-8")
     assert "learned to predict the features of <code>Resize(" in page

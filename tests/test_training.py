@@ -25,7 +25,7 @@ SMALL = "Unit(8,3,1,2) Unit(16,3,1,2) GlobalMax Softmax(2)"
 
 
 @pytest.fixture(scope="module")
-def training_data(tmp_path_factory):
+def data(tmp_path_factory):
     return training_data_of(tmp_path_factory.mktemp("data"), *labelled(40))
 
 

@@ -196,10 +196,10 @@ def evaluate(
 
 
 def _whole_groups(values: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    """The mean values and the label of each named group that has only one label."""
+    """The mean values and the label of each named group that has only one label, if most images are in groups."""
     names, first, members = np.unique(groups, return_index=True, return_inverse=True)
     usable = (names != "") & (np.bincount(members, labels != labels[first][members]) == 0)
-    if not usable.any():
+    if 2 * np.count_nonzero(groups != "") < len(groups) or not usable.any():  # a few would say nothing of the rest
         return None
     sums = np.zeros((len(names), *values.shape[1:]))
     np.add.at(sums, members, values)

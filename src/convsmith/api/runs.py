@@ -50,7 +50,7 @@ class Run(Model):
         started: float | None = None,
     ) -> dict[str, Any]:
         """Finish another candidate, and write it to `out` as a model folder. Returns its size and scores."""
-        from convsmith.api.running import export_trial
+        from convsmith.api.invocations import export_trial
 
         return export_trial(self.folder, trial, out, budget, progress, started)
 

@@ -1,9 +1,12 @@
 """One training of one candidate, as the store keeps it."""
 
 import math
-import re
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Literal
+
+from convsmith.core.architecture import Architecture
+from convsmith.core.layers import Pretrained
 
 Stage = Literal["find", "tune", "finish"]
 Family = Literal["scratch", "frozen", "fine-tuned"]
@@ -85,7 +88,18 @@ class Trial:
     @property
     def family(self) -> Family:
         """Scores from short training compare well only within a family."""
-        if "Pretrained(" not in self.architecture:
-            return "scratch"
-        only_a_head = re.search(r"Pretrained\([^)]*\) Softmax", self.architecture)
-        return "frozen" if only_a_head and not self.recipe["unfreeze"] else "fine-tuned"
+        return _family_of_text(self.architecture, self.recipe.get("unfreeze", 1.0))
+
+
+def family_of(architecture: Architecture, unfreeze: float) -> Family:
+    """Only a network whose one trained layer is the last can be fitted on features that are computed once."""
+    if not architecture.backbone:
+        return "scratch"
+    return "frozen" if not unfreeze and isinstance(architecture.layers[-2], Pretrained) else "fine-tuned"
+
+
+@lru_cache(maxsize=4096)
+def _family_of_text(architecture: str, unfreeze: float) -> Family:
+    if Pretrained.__name__ not in architecture:  # `show` asks this of every trial, and parsing is slow
+        return "scratch"
+    return family_of(Architecture.parse(architecture), unfreeze)

@@ -90,5 +90,15 @@ class Member:
     """One network of a delivered model."""
 
     trial: Trial
-    weights_path: str | None  # None: untrained, to measure its latency
+    weights_path: str | None  # None: untrained
     scale: float = 1.0  # of its logits: its weight in the ensemble over its temperature
+
+
+def fewest_probe_images(classes: int) -> int:
+    """A frozen backbone reads these even if the time has run out: with fewer, its score would be mostly chance."""
+    return max(200, 5 * classes)
+
+
+def head_fitting_macs(images: int, features: int, classes: int) -> int:
+    """Three penalties, with up to 60 passes forwards and backwards for each."""
+    return 3 * 60 * 2 * images * features * max(classes, 16)

@@ -1,5 +1,6 @@
 """Which trained networks make up the delivered model. Only validation images have a say."""
 
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from convsmith import metrics
 from convsmith.core.trial import Trial
 from convsmith.engine.calibration import Calibration, calibrate
-from convsmith.engine.context import PlanningContext
+from convsmith.engine.context import PlanningContext, candidate_of
 from convsmith.engine.history import TrialHistory
 
 _MOST_PARAMS = 450_000_000  # one ONNX file holds 2 GB
@@ -62,11 +63,17 @@ def _loss_gap(first: Choice, second: Choice, context: PlanningContext) -> tuple[
     return float(gaps.sum()), float(gaps.std() * np.sqrt(count))
 
 
-def choose(history: TrialHistory, context: PlanningContext) -> Choice:
-    finished = sorted(filter(history.has_weights, history.of("finish")), key=lambda trial: -trial.merit)
-    leaders = sorted(filter(history.has_weights, history.leaders.values()), key=lambda trial: -trial.merit)
+def choose(history: TrialHistory, context: PlanningContext, excluded: Container[str] = ()) -> Choice | None:
+    """None if every network with weights has an `excluded` architecture."""
+
+    def best_first(trials: Iterable[Trial]) -> list[Trial]:
+        usable = (trial for trial in trials if history.has_weights(trial) and trial.architecture not in excluded)
+        return sorted(usable, key=lambda trial: -trial.merit)
+
+    finished = best_first(history.of("finish"))
+    leaders = best_first(t for t in history.leaders.values() if context.within_limits(candidate_of(t).architecture))
     if not finished:
-        return combined(leaders[:1], history, context)
+        return combined(leaders[:1], history, context) if leaders else None
     choice = combined(finished[:1], history, context)
     for trial in finished[1 : 1 if context.limited else None]:
         params = sum(member.params for member in (*choice.trials, trial))

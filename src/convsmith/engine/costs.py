@@ -1,6 +1,6 @@
 """How long things take on this machine, estimated from their multiply-adds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from convsmith.core.architecture import Architecture
 from convsmith.core.backbones import BACKBONES
@@ -24,6 +24,7 @@ class Costs:
     cores: int  # of this machine, which exports and tests
     test_images: int
     image_values: int  # each is scaled and resized, whatever the network
+    latency_factors: dict[str, float] = field(default_factory=dict)  # measured over estimated, by kind of network
 
     def images_per_second(self, architecture: Architecture, macs: int, frozen: bool) -> float:
         """Trained on, or if frozen turned into features, by one thread."""
@@ -31,14 +32,21 @@ class Costs:
             return BACKBONES[backbone.name].efficiency * self.machine.inference_macs / macs / (1 if frozen else 4)
         return self.machine.training_macs / (macs + _LAYER_MACS * len(list(architecture)))
 
+    @staticmethod
+    def kind_of(architecture: Architecture) -> str:
+        """Networks of one kind run at a like share of the machine's speed."""
+        return architecture.backbone.name if architecture.backbone else ""
+
     def latency(self, architecture: Architecture, macs: int, views: int = 1) -> float:
         """Seconds for one image on one thread, once exported."""
         layers = 60 if architecture.backbone else 5 + sum(isinstance(layer, Conv) for layer in architecture)
-        return (
-            views * macs / (0.75 * self.machine.export_macs)
-            + layers * _LAYER_SECONDS
-            + self.image_values * _VALUE_SECONDS
-        )
+        arithmetic = views * macs / (0.75 * self.machine.export_macs)
+        seconds = arithmetic + layers * _LAYER_SECONDS + self.image_values * _VALUE_SECONDS
+        return self.latency_factors.get(self.kind_of(architecture), 1.0) * seconds
+
+    def correct_latency(self, architecture: Architecture, macs: int, measured: float) -> None:
+        kind = self.kind_of(architecture)
+        self.latency_factors[kind] = self.latency_factors.get(kind, 1.0) * measured / self.latency(architecture, macs)
 
     def delivery(self, trial: Trial) -> float:
         """The seconds that a member adds to export, checking and testing."""

@@ -1,75 +1,65 @@
-"""Export the chosen model, then score it once on the test split. Nothing else looks at that split."""
+"""From chosen networks to a model folder with its scores, which appears whole or not at all."""
 
-import io
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from convsmith import metrics, runtime
 from convsmith.core.architecture import Architecture
+from convsmith.core.errors import RunError
+from convsmith.core.work import Member
 from convsmith.data.dataset import Dataset
-from convsmith.data.splits import TEST
-from convsmith.engine.calibration import Calibration
-from convsmith.engine.choosing import Choice
-from convsmith.store import PREDICTIONS, Store, write_atomically
-
-_CAVEATS = ("shortcut", "relatives", "one_patient")  # the findings that bear on what a score means
-
-
-def model_facts(
-    dataset: Dataset, merge: dict[str, list[str]], metric: str, calibration: Calibration | None
-) -> dict[str, Any]:
-    facts = {
-        "classes": dataset.classes,
-        "preprocessing": vars(dataset.layout),
-        "merged_classes": merge,
-        "metric": metric,
-    }
-    if calibration:
-        facts |= {"class_offsets": calibration.offsets.tolist(), "class_weights": calibration.class_weights.tolist()}
-    return facts
+from convsmith.engine.choosing import Choice, calibration_of
+from convsmith.engine.evaluation import evaluate_on_test
+from convsmith.engine.exporting import Exporter
+from convsmith.store import Store
+from convsmith.workers.pool import WorkerPool
 
 
-def evaluate_on_test(
-    store: Store,
-    dataset: Dataset,
-    val_rows: np.ndarray,
-    choice: Choice,
-    calibration: Calibration,
-    folder: Path,
-    latency_ms: float,
-) -> dict[str, Any]:
-    """The facts about the model in `folder`. Its predictions are left in that folder's PREDICTIONS."""
-
-    def scores(rows: np.ndarray, probabilities: np.ndarray) -> dict[str, Any]:
-        labels, clusters, groups = dataset.labels[rows], dataset.clusters[rows], [dataset.groups[row] for row in rows]
-        votes = probabilities * calibration.class_weights
-        return metrics.evaluate(probabilities, labels, dataset.classes, clusters, groups, votes, store.get("metric"))
-
-    rows, probabilities = val_rows[: len(choice.logits)], calibration.probabilities(choice.logits)
-    best = {
-        "architecture": str(Architecture.ensemble([Architecture.parse(trial.architecture) for trial in choice.trials])),
-        "params": sum(trial.params for trial in choice.trials),
-        "latency_ms": round(latency_ms, 4),
-        "trials": [trial.id for trial in choice.trials],
-        "validation": scores(rows, probabilities),
-        "test": None,
-        "caveats": [finding.message for finding in dataset.findings if finding.kind in _CAVEATS],
-    }
-    if len(test := dataset.rows(TEST)):
-        store.set(test_looks=store.get("test_looks", 0) + 1)  # first, so that a crash can't hide a look
-        rows, probabilities = test, runtime.Model(folder).run_rows(dataset.pixels, test)
-        best["test"] = scores(rows, probabilities) | {"looks": store.get("test_looks")}
-    said = (probabilities * calibration.class_weights).argmax(1)
-    arrays = {"rows": rows, "labels": dataset.labels[rows], "probabilities": probabilities.astype(np.float32)}
-    np.savez(buffer := io.BytesIO(), said=said, **arrays)  # type: ignore[arg-type]
-    write_atomically(folder / PREDICTIONS, buffer.getvalue())
-    return best
+class TooSlowError(RunError):
+    """The exported model is over `--max-latency`."""
 
 
-def move_into_place(folder: Path, target: Path) -> None:
+@dataclass(frozen=True)
+class Delivery:
+    store: Store
+    dataset: Dataset
+    exporter: Exporter
+    trainers: WorkerPool
+
+    def __call__(self, choice: Choice, target: Path) -> dict[str, Any]:
+        """Returns the facts about the model."""
+        context, dataset = self.exporter.context, self.dataset
+        calibration = calibration_of(choice, context)
+        paths = [str(self.store.trial_file(trial.id, "weights")) for trial in choice.trials]
+        members = list(map(Member, choice.trials, paths, [calibration.scale * scale for scale in choice.scales]))
+        about = {
+            "classes": dataset.classes,
+            "class_offsets": calibration.offsets.tolist(),
+            "class_weights": calibration.class_weights.tolist(),
+            "merged_classes": context.config.merge,
+            "metric": context.metric,
+            "preprocessing": vars(dataset.layout),
+        }
+        partial = target.with_name(f".{target.name}.partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        try:
+            latency = self.exporter.write(members, about, partial)
+            if latency > (context.config.max_latency or latency):
+                self.exporter.correct(Architecture.parse(choice.trials[0].architecture), latency)
+                raise TooSlowError(f"the model takes {1000 * latency:.3g} ms here, which is over --max-latency")
+            self.trainers.close()  # their memory is free for the test
+            self.exporter.dispatcher.tick("test")
+            best = evaluate_on_test(
+                self.store, dataset, context.data.rows, choice, calibration, partial, 1000 * latency
+            )
+            _move_into_place(partial, target)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        return best
+
+
+def _move_into_place(folder: Path, target: Path) -> None:
     old = target.with_name(f".{target.name}.old")
     shutil.rmtree(old, ignore_errors=True)
     if target.exists():

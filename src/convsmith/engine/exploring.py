@@ -61,9 +61,15 @@ class Explorer:
             fidelity = replace(fidelity, seconds=fidelity.seconds * time_factor(cost))
         return context.trial(stage, candidate, fidelity, allowed)
 
-    def _affordable(self, candidate: Candidate) -> bool:
+    def _affordable(self, candidate: Candidate, fidelity: Fidelity) -> bool:
         context = self.context
-        if context.config.plan.find_epochs or self._is_cheapest_of_own_backbone(candidate):
+        if self._is_cheapest_of_own_backbone(candidate):
+            return True
+        if self.round.end is not None:  # it can't be stopped sooner, so it may take no more than this of what is left
+            left = max(self.round.end - self.dispatcher.clock() - context.costs.closing, 0)
+            if context.least_seconds(candidate, fidelity) > max(left / 3, 1):
+                return False
+        if context.config.plan.find_epochs:
             return True
         images = self.pace.find_seconds * context.images_per_second(candidate, context.threads)
         if candidate.architecture.backbone:
@@ -90,12 +96,12 @@ class Explorer:
 
     def find(self) -> None:
         config, number = self.context.config, self.round.number
-        thrifty = True
+        thrifty, fidelity = True, self._fidelity(config.plan.find_epochs, self.pace.find_seconds)
         space = Limited(
-            self._space, lambda candidate: self._fits(candidate) and (not thrifty or self._affordable(candidate))
+            self._space,
+            lambda candidate: self._fits(candidate) and (not thrifty or self._affordable(candidate, fidelity)),
         )
         proposer = Proposer(self._strategy(space, config), self.history.of("find"))
-        fidelity = self._fidelity(config.plan.find_epochs, self.pace.find_seconds)
         started = len(self.history.of("find", number))
         earlier = len(proposer.strategy.proposed) - started
 

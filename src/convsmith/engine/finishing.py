@@ -3,20 +3,19 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import cycle, islice
 
 from convsmith.core.trial import Fidelity, Trial
 from convsmith.engine.context import PlanningContext, candidate_of
 from convsmith.engine.recipes import can_memorise
-from convsmith.engine.sizing import ladder, largest_probe, widest
+from convsmith.engine.sizing import ladder, largest_probe, shrunk, widest
 from convsmith.engine.standings import front_runners
 from convsmith.spaces.networks import Candidate
 
 _NARROW_EPOCHS = 3  # with time for more, over half of the gain goes to a wider network
 _PARAMS_AN_IMAGE, _PARAMS_ANYWAY = 250, 300_000  # few images can't fill a very wide network
 _MOST_EPOCHS = {"scratch": 150, "fine-tuned": 25}  # past these, another member gains more
-_FEWEST_STEPS = 30
+_FEWEST_STEPS, _MOST_OVERRUN = 30, 2.0
 _WIDEST = 6.0
 _HEAD_IMAGES, _HEAD_IMAGES_A_CLASS = 1200, 25  # past these, a frozen backbone gains more from more pixels
 _WORTH_REFITTING = 0.04  # the validation split's share of the images
@@ -31,7 +30,6 @@ class Finisher:
     spares: Sequence[Trial] = ()
     start: Trial | None = None
     distilled: bool = False
-    slowdown: float = 1.0  # measured latency over estimated
 
     def plan(self, winners: list[Trial], seconds: float, most: int) -> list[Trial]:
         """Trials that fill the seconds, delivery included. Those that run side by side share the cores."""
@@ -115,6 +113,11 @@ class Finisher:
         member = context.trial("finish", candidate, fidelity, self.symmetries)
         if context.costs.delivery(member) > 0.15 * seconds:  # a large test set: each view is scored again
             member = replace(member, fidelity=replace(fidelity, test_time_augmentation=False))
+        if context.timed:  # the fewest steps may pass the time, but by no more than the budget's tolerance
+            steps = math.ceil(
+                max(seconds / 2, _MOST_OVERRUN) * speed / min(member.recipe["batch"], context.train_images)
+            )
+            member = replace(member, fidelity=replace(member.fidelity, least_steps=min(fidelity.least_steps, steps)))
         delivery = context.costs.delivery(member) * lanes
         seconds = max(seconds - delivery, seconds / 4)
         if not plan.finish_epochs:
@@ -140,6 +143,8 @@ class Finisher:
 
     def _widened(self, winner: Trial, seconds: float, threads: int) -> Candidate:
         found = candidate_of(winner)
+        if found.architecture.backbone:
+            found = shrunk(self.context, found)
         factor = 1.0
         if self.grow:
             epochs = seconds * self._speed(winner, found, threads) / self.context.train_images
@@ -147,9 +152,9 @@ class Finisher:
             most_params = max(_PARAMS_ANYWAY, _PARAMS_AN_IMAGE * self.context.train_images)
             ceiling = min(_WIDEST, math.sqrt(max(1, most_params / winner.params)))
             factor = min(max(epochs / _NARROW_EPOCHS, 1) ** 0.3, ceiling)
-        quick = partial(self.context.quick_enough, slowdown=self.slowdown)
+        context = self.context
         return found._replace(
-            architecture=widest(found.architecture, factor, quick, self.context.small_enough, self.context.valid)
+            architecture=widest(found.architecture, factor, context.quick_enough, context.small_enough, context.valid)
         )
 
     def _frozen(self, winner: Trial, seconds: float, fidelity: Fidelity, lanes: int) -> Trial:
@@ -159,7 +164,7 @@ class Finisher:
         found = candidate_of(winner)
         # Where a network from scratch is ahead, the images are unlike those of the pretraining, and size adds little.
         behind = "scratch" in self.leaders and self.leaders["scratch"].merit > winner.merit
-        cheapest, *larger = ladder(context, found, sibling=not behind) if self.grow else [found]
-        rungs = [cheapest, *(rung for rung in larger if context.within_limits(rung.architecture, self.slowdown))]
+        rungs = ladder(context, found, sibling=not behind) if self.grow else [found]
+        rungs = [rung for rung in rungs if context.within_limits(rung.architecture)] or [shrunk(context, found)]
         probe = largest_probe(context, rungs, seconds, fidelity, enough, lambda p: context.costs.delivery(p) * lanes)
         return replace(probe, parent=winner.id)

@@ -15,7 +15,9 @@ from convsmith.data.splits import TEST
 from convsmith.engine.backbones import BackboneSupply
 from convsmith.engine.context import PlanningContext
 from convsmith.engine.costs import Costs
+from convsmith.engine.delivery import Delivery
 from convsmith.engine.dispatch import Dispatcher
+from convsmith.engine.exporting import LATENCY_FACTORS, Exporter
 from convsmith.engine.history import TrialHistory
 from convsmith.engine.progress import Clock, Listener, Status
 from convsmith.engine.resources import acquire_resources
@@ -42,7 +44,13 @@ def opened(
         counts = np.bincount(data.labels)
         lopsided = counts.max() >= IMBALANCE * counts[counts > 0].min()
         store.set(metric=config.metric or ("balanced_accuracy" if lopsided else "accuracy"))
-        costs = Costs(Machine(**store.get("machine")), CORES, len(dataset.rows(TEST)), data.problem.shape.size)
+        costs = Costs(
+            Machine(**store.get("machine")),
+            CORES,
+            len(dataset.rows(TEST)),
+            data.problem.shape.size,
+            store.get(LATENCY_FACTORS, {}),
+        )
         workers = len(resources.trainers), resources.threads, resources.most_threads
         context = PlanningContext(
             config, store.get("metric"), data, costs, backbones, *workers, current.budget is not None
@@ -58,7 +66,8 @@ def opened(
             assign=lambda trial: context.assignment(trial, history.record_to_beat(trial)),
             expected_seconds=context.expected_seconds,
         )
-        yield Session(store, config, dataset, resources, context, dispatcher)
+        exporter = Exporter(resources.exporters, context, dispatcher)
+        yield Session(store, context, dispatcher, exporter, Delivery(store, dataset, exporter, resources.trainers))
 
 
 def _check_architecture(config: Config, problem: Problem) -> None:

@@ -51,6 +51,24 @@ def ladder(context: PlanningContext, found: Candidate, least_side: int = 0, sibl
     ]
 
 
+def shrunk(context: PlanningContext, found: Candidate) -> Candidate:
+    """A pretrained network within the limits: at a lower resolution, then cut shorter. Failing that, its smallest."""
+    layer, shape, layers = found.architecture.backbone, context.data.problem.shape, found.architecture.layers
+    assert layer
+    if context.within_limits(found.architecture) or context.config.architecture:
+        return found
+    backbone, head, macs = BACKBONES[layer.name], layers[layers.index(layer) + 1 :], found.architecture.cost(shape).macs
+    smaller = [
+        architecture
+        for depth in sorted(backbone.cuts, reverse=True)
+        for side in reversed(backbone.sides)
+        if depth <= layer.depth
+        and (architecture := Architecture((*backbone_layers(shape, layer.name, depth, side), *head))).takes(shape)
+        and architecture.cost(shape).macs < macs
+    ] or [found.architecture]
+    return found._replace(architecture=next(filter(context.within_limits, smaller), smaller[-1]))
+
+
 def largest_probe(
     context: PlanningContext,
     rungs: list[Candidate],

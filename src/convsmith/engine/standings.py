@@ -4,6 +4,7 @@ import math
 
 from convsmith.core.architecture import Architecture
 from convsmith.core.trial import Trial
+from convsmith.engine.costs import Costs
 from convsmith.engine.dispatch import every_trial_failed
 from convsmith.engine.history import TrialHistory
 
@@ -28,14 +29,25 @@ def _cautious_error(trial: Trial) -> float:
 
 def contenders(history: TrialHistory) -> list[Trial]:
     """The best find trial of each family that may still win, best first."""
-    best: dict[str, Trial] = {}
-    for trial in sorted(filter(lambda t: t.scored, history.of("find")), key=_outlook):
-        best.setdefault(trial.family, trial)
-    if not best:
+    scored = [trial for trial in history.of("find") if trial.scored]
+    if not scored:
         raise every_trial_failed(history)
-    least_error = min(map(_cautious_error, best.values()))
-    close = [trial for trial in best.values() if 1 - trial.merit <= _CONTENDING * least_error + 0.01]
-    return sorted(close, key=lambda trial: -trial.merit)
+    best: dict[str, Trial] = {}
+    for trial in sorted(scored, key=_outlook):
+        best.setdefault(trial.family, trial)
+    # By a family's best score, so that no further trial can put it out of the race.
+    bar = _CONTENDING * min(map(_cautious_error, scored)) + 0.01
+    close = {trial.family for trial in scored if 1 - trial.merit <= bar}
+    return sorted((trial for trial in best.values() if trial.family in close), key=lambda trial: -trial.merit)
+
+
+def runners_up(history: TrialHistory) -> list[Trial]:
+    """The best find trial of each backbone and from scratch, best first. Last, the one with the least arithmetic."""
+    scored = sorted((trial for trial in history.of("find") if trial.scored), key=lambda trial: -trial.merit)
+    best: dict[object, Trial] = {}
+    for trial in scored:
+        best.setdefault(Costs.kind_of(Architecture.parse(trial.architecture)), trial)
+    return list({trial.id: trial for trial in [*best.values(), min(scored, key=lambda trial: trial.macs)]}.values())
 
 
 def symmetries(history: TrialHistory) -> list[str]:
@@ -62,7 +74,8 @@ def winners(history: TrialHistory, round: int, promoted: bool, start: Trial | No
         chosen.append(min(rivals, key=error))
     # After longer training a family has less excuse for being behind.
     bar = _STILL_CONTENDING * min(map(_cautious_error, chosen)) + 0.01
-    return [trial for trial in chosen if trial.stage == "find" or 1 - trial.merit <= bar] or chosen
+    close = {trial.family for trial in [*history.of("find"), *tuned] if 1 - trial.merit <= bar}
+    return [trial for trial in chosen if trial.stage == "find" or trial.family in close] or chosen
 
 
 def front_runners(winners: list[Trial]) -> list[Trial]:

@@ -2,9 +2,6 @@
 
 import json
 import shutil
-import statistics
-import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +14,18 @@ from convsmith.core.architecture import Architecture
 from convsmith.core.backbones import BACKBONES, Backbone, register
 from convsmith.core.layers import Shape
 from convsmith.core.work import Member, Problem, TrainingData
+from convsmith.export.latency import time_session
 from convsmith.export.onnx_file import write_onnx
 from convsmith.modules.network import Network
 from convsmith.modules.predictor import Predictor
 from convsmith.runtime import standalone
+from convsmith.runtime.model import open_session
 
 _TOLERANCE = 2e-3  # in probability
 
 
 def write_model(data: TrainingData, members: list[Member], about: dict[str, Any], folder: Path) -> float:
-    """Returns the milliseconds that one image takes on one thread. `about` has the classes and the layout."""
+    """Returns the seconds that one image takes on one thread. `about` has the classes and the layout."""
     problem = data.problem
     torch.set_num_threads(runtime.CORES)
     parts = [
@@ -51,20 +50,15 @@ def write_model(data: TrainingData, members: list[Member], about: dict[str, Any]
         expected = predictor(torch.from_numpy(sample)).numpy()
     write_onnx(predictor, sample[:2], folder / "model.onnx")
     del predictor
-    model = runtime.Model(folder, threads=1)
-    if not (gap := np.abs(model.run(sample) - expected).max()) <= _TOLERANCE:
+    session = open_session(folder / "model.onnx", threads=1)
+    if not (gap := np.abs(session.run(None, {"images": sample})[0] - expected).max()) <= _TOLERANCE:
         raise RuntimeError(f"the ONNX file's probabilities differ from PyTorch's by {gap:.2g}")
-    return _latency(model, sample[:1])
+    return time_session(session, problem)
 
 
 def _backbone_names(members: list[Member]) -> list[str]:
     layers = (Architecture.parse(member.trial.architecture).backbone for member in members)
     return [layer.name for layer in layers if layer]
-
-
-def measure_latency(data: TrainingData, members: list[Member], about: dict[str, Any]) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        return write_model(data, members, about, Path(folder))
 
 
 def _trained(member: Member, problem: Problem) -> Network:
@@ -83,15 +77,6 @@ def _save_weights(predictor: Predictor, path: Path) -> None:
         seen.add(tensor.data_ptr())
     save_file(tensors, path)
     shutil.copymode(path.with_name("model.json"), path)  # safetensors makes it private
-
-
-def _latency(model: runtime.Model, image: np.ndarray) -> float:
-    times: list[float] = []
-    while len(times) < 200 and sum(times) < 0.2:
-        start = time.perf_counter()
-        model.run(image)
-        times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times)
 
 
 def read_module(folder: Path) -> Predictor:

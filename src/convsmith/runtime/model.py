@@ -16,12 +16,21 @@ from convsmith.runtime.loading import CORES, in_parallel, load
 from convsmith.runtime.pixels import FORMAT_VERSION, MissingExtra, Unreadable
 
 
+def open_session(model: Path | bytes, threads: int) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    options.add_session_config_entry("session.set_denormal_as_zero", "1")
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # leave the cores to decoding
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
 class Model:
     """An exported `model/` folder."""
 
     def __init__(self, folder: str | os.PathLike[str], threads: int = CORES) -> None:
-        import onnxruntime
-
         self.folder = Path(folder)
         self.about = json.loads((self.folder / "model.json").read_text("utf-8"))
         if self.about["format_version"] > FORMAT_VERSION:
@@ -29,13 +38,7 @@ class Model:
         self.classes: list[str] = self.about["classes"]
         self.class_weights = np.array(self.about.get("class_weights", [1.0] * len(self.classes)))
         self.layout = Layout(**self.about["preprocessing"])
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        options.log_severity_level = 3
-        options.add_session_config_entry("session.set_denormal_as_zero", "1")
-        options.add_session_config_entry("session.force_spinning_stop", "1")  # leave the cores to decoding
-        path = str(self.folder / "model.onnx")
-        self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        self._session = open_session(self.folder / "model.onnx", threads)
         self.batch = int(np.clip(200_000 // (self.layout.height * self.layout.width), 1, 32))
 
     def run(self, pixels: np.ndarray) -> np.ndarray:

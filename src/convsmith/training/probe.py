@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from convsmith import metrics
 from convsmith.core.architecture import Architecture
 from convsmith.core.recipe import Recipe
-from convsmith.core.work import Assignment, TrainingData
+from convsmith.core.work import Assignment, TrainingData, fewest_probe_images, head_fitting_macs
 from convsmith.modules.network import Network
 from convsmith.training.hardware import device, number_type
 from convsmith.training.images import images_of
 
 _PENALTIES = (1.0, 0.1, 0.01)  # on the squared weights of standardised features, against the mean loss
 _MOST_FEATURE_VALUES = 2**26
-_FITTING_COST = 3 * 60 * 2  # multiply-adds for each feature and class of each image
+_FITTING_SPEED = 4e10  # multiply-adds a second
 
 
 class Probe(NamedTuple):
@@ -32,7 +32,7 @@ def fit_probe(data: TrainingData, job: Assignment, deadline: float | None) -> Pr
     recipe, fidelity = Recipe(**job.trial.recipe), job.trial.fidelity
     network = Network(Architecture.parse(job.trial.architecture), data.problem)
     order = _reading_order(data, fidelity.val_images)
-    order = order[: max(_fewest_images(data), round(fidelity.epochs * len(order)))]
+    order = order[: max(fewest_probe_images(data.problem.classes), round(fidelity.epochs * len(order)))]
     features = _features(network, data, order, recipe, deadline)
     order = order[: len(features)]
     labels = torch.from_numpy(data.labels[order]).to(device())
@@ -61,11 +61,6 @@ def fit_probe(data: TrainingData, job: Assignment, deadline: float | None) -> Pr
     return Probe({f"{last}.weight": weight, f"{last}.bias": head[:, -1] - weight @ centre}, logits, order, features)
 
 
-def _fewest_images(data: TrainingData) -> int:
-    """Read even if the time has run out: with fewer, the score would be mostly chance."""
-    return max(200, 5 * data.problem.classes)
-
-
 def _reading_order(data: TrainingData, most_val: int | None) -> np.ndarray:
     """Time may run out anywhere, so validation images are mixed in from the start, and rare classes come early."""
     val, train = np.flatnonzero(data.folds == 0)[:most_val], np.flatnonzero(data.folds > 0)
@@ -86,13 +81,17 @@ def _features(
     images = images_of(data, network.shape)
     batch = 256 if device().type == "cuda" else max(4, 2**17 * torch.get_num_threads() // network.shape.area)
     parts: list[Tensor] = []
-    least, done = _fewest_images(data), 0
+    least, done = fewest_probe_images(data.problem.classes), 0
     for indices in torch.from_numpy(order).to(device()).split(batch):
         before = time.monotonic()
         parts.append(body(images[indices].to(precision)).flatten(1).float())
         done += len(indices)
         values = done * parts[0].shape[1]
-        still_needed = time.monotonic() - before + values * max(data.problem.classes, 16) * _FITTING_COST / 4e10
+        still_needed = (
+            time.monotonic()
+            - before
+            + head_fitting_macs(done, parts[0].shape[1], data.problem.classes) / _FITTING_SPEED
+        )
         if values > _MOST_FEATURE_VALUES or (deadline and done >= least and time.monotonic() + still_needed > deadline):
             break
     return torch.cat(parts)

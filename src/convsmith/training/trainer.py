@@ -4,7 +4,7 @@ import json
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache, partial
 
 import numpy as np
@@ -64,6 +64,7 @@ class Trainer:
         self._best_weights: dict[str, Tensor] = {}
         self._labels = torch.from_numpy(data.labels).to(device())
         self._loss_sum = torch.zeros((), device=device())
+        self._noted_at = 0  # the step up to which the loss is in the curve
         self._begin()
         if job.checkpoint:
             self._restore(load(job.checkpoint))
@@ -116,10 +117,8 @@ class Trainer:
 
     def run(self, seconds: float | None, pause_after: float) -> bool:
         """Train until the steps or the seconds are used up. False if it paused first."""
-        now, began, first = self.progress, time.monotonic(), self.progress.step
-        share_before, seconds_before = now.share, now.seconds
-        stepper = lru_cache(maxsize=1)(self._stepper)
-        stream, noted_at = self._batches(), first
+        now, began, start = self.progress, time.monotonic(), replace(self.progress)
+        stepper, stream, self._noted_at = lru_cache(maxsize=1)(self._stepper), self._batches(), now.step
         self._loss_sum.zero_()
         while now.share < 1:
             self._optimiser.scale_rate(self._rate_factor())
@@ -127,38 +126,50 @@ class Trainer:
             now.step += 1
             if now.step % 16 == 0 and self.images.on_card:  # or the clock would run ahead of the card
                 torch.cuda.synchronize()
-            spent = time.monotonic() - began
-            now.seconds = seconds_before + spent
-            by_clock = 0.0
-            if seconds is not None:
-                scoring = spent / (now.step - first) * self._scoring_steps() * (now.step - first > 3)
-                by_clock = share_before + (1 - share_before) * spent / max(seconds - scoring, seconds / 2, 1e-3)
-            by_steps = now.step / self.steps
-            now.share = max(now.share, by_steps, min(by_clock, now.step / self.fidelity.least_steps))
-            epoch = now.step * self.batch // len(self.train)
-            epoch_ended = epoch > (now.step - 1) * self.batch // len(self.train)
-            if now.share * _CURVE_POINTS >= len(now.curve) + 1 or (epoch_ended and self.fidelity.patience):
-                self._note_loss(now.step - noted_at)
-                noted_at = now.step
-                if self._hopeless():
-                    now.cut_short = True
-                    break
-            if epoch_ended and epoch == 1 and self._worth_restarting():
+            self._advance(start, spent := time.monotonic() - began, seconds)
+            epoch = self._epoch_just_ended()
+            if self._should_stop(epoch):
+                break
+            if epoch == 1 and self._worth_restarting():
                 self.progress = Progress(restarts=now.restarts + 1, seconds=now.seconds)
                 self._begin()
                 return self.run(seconds and seconds - spent, pause_after - spent)
-            if epoch_ended and self.fidelity.patience and self._out_of_patience(epoch):
-                break
             if self.fidelity.refit and self.val_logits is None and now.share >= REFIT_FROM:
                 self.val_logits = self.score_validation()
                 stream = self._batches()
             if spent > pause_after and now.share < 0.95:
                 return False
+        self._end()
+        return True
+
+    def _advance(self, start: Progress, spent: float, seconds: float | None) -> None:
+        """The schedule follows the steps or the clock, whichever is further on. `start` is where this stretch began."""
+        now, by_clock = self.progress, 0.0
+        now.seconds, steps = start.seconds + spent, now.step - start.step
+        if seconds is not None:
+            scoring = spent / steps * self._scoring_steps() * (steps > 3)
+            by_clock = start.share + (1 - start.share) * spent / max(seconds - scoring, seconds / 2, 1e-3)
+        now.share = max(now.share, now.step / self.steps, min(by_clock, now.step / self.fidelity.least_steps))
+
+    def _epoch_just_ended(self) -> int:
+        """Its number from 1, or 0 in the middle of one."""
+        before, after = (step * self.batch // len(self.train) for step in (self.progress.step - 1, self.progress.step))
+        return after if after > before else 0
+
+    def _should_stop(self, ended_epoch: int) -> bool:
+        """Notes the loss when it is due."""
+        now, patient = self.progress, bool(ended_epoch and self.fidelity.patience)
+        if now.share * _CURVE_POINTS >= len(now.curve) + 1 or patient:
+            self._note_loss()
+            now.cut_short = self._hopeless()
+        return now.cut_short or (patient and self._out_of_patience(ended_epoch))
+
+    def _end(self) -> None:
+        now = self.progress
         # A falling rate ends properly whenever time does. A constant one was promised its epochs.
         now.cut_short |= self.recipe.schedule == "constant" and now.step < self.steps and not self.fidelity.patience
         if self._best_weights and self.val_logits is None and self._validation_score() < now.best_score:
             self.network.load_state_dict(self._best_weights)
-        return True
 
     def _rate_factor(self) -> float:
         recipe, share = self.recipe, self.progress.share
@@ -173,8 +184,8 @@ class Trainer:
             (self.val_logits is None) * _SCORING_COST * len(self.val) * len(self.job.trial.test_time_flips) / self.batch
         )
 
-    def _note_loss(self, steps: int) -> None:
-        loss = self._loss_sum.item() / steps
+    def _note_loss(self) -> None:
+        loss, self._noted_at = self._loss_sum.item() / (self.progress.step - self._noted_at), self.progress.step
         self._loss_sum.zero_()
         if not math.isfinite(loss):
             raise DivergedError(f"the loss is {loss} after {self.progress.step} steps")

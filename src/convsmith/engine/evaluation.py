@@ -1,0 +1,54 @@
+"""Score the exported model, once, on the test split. Nothing else looks at that split."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from convsmith import metrics, runtime
+from convsmith.core.architecture import Architecture
+from convsmith.data.dataset import Dataset
+from convsmith.data.splits import TEST
+from convsmith.engine.calibration import Calibration
+from convsmith.engine.choosing import Choice
+from convsmith.store import PREDICTIONS, Store, write_atomically
+
+_CAVEATS = ("shortcut", "relatives", "one_patient")  # the findings that bear on what a score means
+
+
+def evaluate_on_test(
+    store: Store,
+    dataset: Dataset,
+    val_rows: np.ndarray,
+    choice: Choice,
+    calibration: Calibration,
+    folder: Path,
+    latency_ms: float,
+) -> dict[str, Any]:
+    """The facts about the model in `folder`. Its predictions are left in that folder's PREDICTIONS."""
+
+    def scores(rows: np.ndarray, probabilities: np.ndarray) -> dict[str, Any]:
+        labels, clusters, groups = dataset.labels[rows], dataset.clusters[rows], [dataset.groups[row] for row in rows]
+        votes = probabilities * calibration.class_weights
+        return metrics.evaluate(probabilities, labels, dataset.classes, clusters, groups, votes, store.get("metric"))
+
+    rows, probabilities = val_rows[: len(choice.logits)], calibration.probabilities(choice.logits)
+    best = {
+        "architecture": str(Architecture.ensemble([Architecture.parse(trial.architecture) for trial in choice.trials])),
+        "params": sum(trial.params for trial in choice.trials),
+        "latency_ms": round(latency_ms, 4),
+        "trials": [trial.id for trial in choice.trials],
+        "validation": scores(rows, probabilities),
+        "test": None,
+        "caveats": [finding.message for finding in dataset.findings if finding.kind in _CAVEATS],
+    }
+    if len(test := dataset.rows(TEST)):
+        store.set(test_looks=store.get("test_looks", 0) + 1)  # first, so that a crash can't hide a look
+        rows, probabilities = test, runtime.Model(folder).run_rows(dataset.pixels, test)
+        best["test"] = scores(rows, probabilities) | {"looks": store.get("test_looks")}
+    said = (probabilities * calibration.class_weights).argmax(1)
+    arrays = {"rows": rows, "labels": dataset.labels[rows], "probabilities": probabilities.astype(np.float32)}
+    np.savez(buffer := io.BytesIO(), said=said, **arrays)  # type: ignore[arg-type]
+    write_atomically(folder / PREDICTIONS, buffer.getvalue())
+    return best
