@@ -41,11 +41,11 @@ class Explorer:
         self._space, self._strategy, self._began = space, strategy, began
         self.pace = pace_of(context, self.round, began)
 
-    def _fidelity(self, epochs: float | None, seconds: float) -> Fidelity:
+    def _fidelity(self, epochs: float | None, seconds: float, alone: bool = False) -> Fidelity:
         context = self.context
         fidelity = Fidelity(
             epochs or max(40, 8000 / context.train_images),
-            threads=context.threads,
+            threads=context.most_threads if alone else context.threads,
             stop_hopeless=context.config.plan.stop_hopeless,
         )
         if epochs:
@@ -96,7 +96,8 @@ class Explorer:
 
     def find(self) -> None:
         config, number = self.context.config, self.round.number
-        thrifty, fidelity = True, self._fidelity(config.plan.find_epochs, self.pace.find_seconds)
+        alone = bool(config.architecture) and self.context.timed  # the one candidate may have every core
+        thrifty, fidelity = True, self._fidelity(config.plan.find_epochs, self.pace.find_seconds, alone)
         space = Limited(
             self._space,
             lambda candidate: self._fits(candidate) and (not thrifty or self._affordable(candidate, fidelity)),

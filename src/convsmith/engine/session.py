@@ -24,6 +24,7 @@ from convsmith.strategies.base import Strategy
 _UNTIMED_FINISH = 30  # times a find trial, when there is no budget
 _SHRINKINGS = 4  # of one network, to meet a latency limit
 _DELIVERIES = 5
+_WORTH_A_CHALLENGER = 0.15  # of the budget, still left
 
 
 @dataclass
@@ -57,6 +58,20 @@ class Session:
             others = runners_up(self._history)
             self._plan_finish(finisher, winners, most, _UNTIMED_FINISH * explorer.pace.find_seconds, others)
         self._finish()
+        if challenger := self._challenger():
+            self._plan_finish(finisher, [challenger], 1, 0)
+            self._finish()
+
+    def _challenger(self) -> Trial | None:
+        """Under a limit one network is delivered. Frozen features leave time to train another, which may beat them."""
+        current, finished = self.dispatcher.round, self._history.of("finish", self.dispatcher.round.number)
+        if not (self.context.limited and current.budget and current.end):
+            return None
+        if current.end - self.dispatcher.clock() < _WORTH_A_CHALLENGER * current.budget:
+            return None
+        trained = [trial for trial in self._history.leaders.values() if trial.family != "frozen"]
+        only_frozen = all(trial.family == "frozen" for trial in finished)
+        return max(trained, key=lambda trial: trial.merit, default=None) if only_frozen else None
 
     def deliver(self) -> None:
         """A model that proves too slow gives way to the next best, and the last of those to a smaller one."""
@@ -139,7 +154,9 @@ class Session:
         context, dispatcher, end = self.context, self.dispatcher, self.dispatcher.round.end
         members = list(map(trial_from, self.store.get(self._key("finish"))))
         waiting, before = members[len(self._history.of("finish", dispatcher.round.number)) :], len(self._history.trials)
-        deadline = end and end - context.costs.closing - sum(map(context.costs.delivery, members))
+        deadline = end and end - context.costs.closing - (max if context.limited else sum)(
+            map(context.costs.delivery, members)
+        )
 
         def next_trial() -> Trial | None:
             member = waiting.pop(0) if waiting else None
