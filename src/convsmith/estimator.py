@@ -24,9 +24,25 @@ from convsmith.store import DATABASE
 class ImageClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     """X is an array of images, or a sequence of paths, arrays or PIL images. No test split is held out.
 
-    The parameters are those of `convsmith.search`, and `options` takes any others. Without `out`, the run is
-    kept in a temporary folder for as long as the estimator lives. With it, later fits go to `out-2`, `out-3` and so on.
     A pickle carries the model along.
+
+    Args:
+        budget: Wall clock for one fit, such as "90s". Ten minutes unless `trials` is given.
+        trials: The number of candidates to try.
+        seed: For the validation split and the search.
+        strategy: A name such as "qlearning", or a subclass of Strategy.
+        space: A name such as "modern", or a subclass of NetworkSpace.
+        preset: A paper's settings: "qpaper", "metaqnn" or "bayespaper".
+        metric: What is optimised, and what `predict` serves. By default as the class sizes suggest.
+        max_params: A hard limit on the model's parameters.
+        max_latency: A hard limit on the time for one image, such as "2ms".
+        pretrained: False trains from scratch, and downloads nothing.
+        workers: Worker processes. One for each core by default.
+        device: "cpu" or "cuda". A GPU by default, if there is one.
+        out: The run's folder; later fits go to `out-2`, `out-3` and so on. By default a temporary one, which lasts
+            as long as the estimator.
+        progress: Show the search on stderr.
+        options: Any other keywords of `convsmith.search`.
     """
 
     def __init__(

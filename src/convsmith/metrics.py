@@ -169,10 +169,10 @@ def evaluate(
     with_class, with_answer = _effective_count(sums.reshape(count, 5, -1)[:, :2].astype(np.float64))
     units = float(_effective_count(np.bincount(members).astype(np.float64)))
     actual = np.bincount(labels, minlength=len(classes))
-    scarcest = float(with_class[actual > 0].min() * (actual > 0).sum())
-    overall = {"accuracy": units, "balanced_accuracy": scarcest, "auc": scarcest, "f1": scarcest}
+    macro = float(np.count_nonzero(actual) ** 2 / np.sum(1 / with_class[actual > 0]))  # as many, weighted alike
+    overall = {"accuracy": units, "balanced_accuracy": macro, "auc": macro, "f1": macro}
     intervals = {
-        name: _interval(float(point[name]), draws[name], min(n, count), quantile) for name, n in overall.items()
+        name: _interval(float(point[name]), draws[name], min(n, units), quantile) for name, n in overall.items()
     }
 
     def about(k: int, name: str, units: np.ndarray) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from convsmith.store import DATABASE, Store
 
 
 class Run(Model):
-    """Predicts with its delivered model, and knows how that was found."""
+    """Predicts with its delivered model, and knows how that was found. `folder` is the `out` of a search."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).absolute()

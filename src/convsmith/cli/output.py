@@ -10,7 +10,7 @@ from typing import Any
 
 from convsmith.core.text import printable
 from convsmith.report.overview import leaderboard
-from convsmith.report.wording import duration, percent, result_lines, score_lines, short_count
+from convsmith.report.wording import WHY_NOT_TOP, duration, percent, result_lines, score_lines, short_count
 
 _EXAMPLES = 5
 _MOST_CLASSES = 40
@@ -74,6 +74,8 @@ def overview(shown: dict[str, Any]) -> None:
         ]
         if rows:
             _table((title, "stage", shown["metric"], "params", "est. ms", "architecture"), rows, cut=True)
+    if shown["best"] and tables["Leaderboard"][0]["id"] not in shown["best"]["trials"]:
+        print("\n" + WHY_NOT_TOP)
     if front:
         print("\nTo finish one of these trials as a model: convsmith export RUN --trial ID --out DIR")
 

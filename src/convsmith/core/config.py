@@ -69,36 +69,39 @@ Metric = Literal["accuracy", "balanced_accuracy", "auc", "f1"]
 class Plan(Settings):
     """How the time is spent. Epochs that aren't given are sized to the budget."""
 
-    find_share: Share = 0.15
-    tune_share: Share = 0.08
-    find_epochs: PositiveFloat | None = None
+    find_share: Share = 0.15  # of the budget, for short trials of many candidates
+    tune_share: Share = 0.08  # for longer trials of the best few; the finish gets the rest
+    find_epochs: PositiveFloat | None = None  # of each trial in that stage; the budget still cuts it off
     tune_epochs: PositiveFloat | None = None
     finish_epochs: PositiveFloat | None = None
     tune_ratio: NonNegativeFloat = 0.25  # tune trials for each find trial, when trials are counted
     promote: bool = True  # give the best few of the find stage longer training
-    stop_hopeless: bool = True
+    stop_hopeless: bool = True  # stop a trial whose loss is at chance halfway
     smooth_score: bool = True  # rank by the metric and the Brier score together
     parsimony: NonNegativeFloat = 0.0  # score that a candidate must gain to be worth twice the multiply-adds
     adapt: bool = True  # fit augmentation and class weights to the data
     grow: bool = True  # size the finished network to the time left
     distil: bool = True  # under a limit, let a large pretrained network teach the small one
-    ensemble: PositiveInt = 8
+    ensemble: PositiveInt = 8  # the most networks that a model averages
     refit: bool = True  # end the finish by training on the validation images too
     patience: NonNegativeInt = 0  # end the finish after this many epochs without gain; 0: never
 
 
 class QLearning(Settings):
-    alpha: Share = 0.5
-    gamma: Share = 1.0
-    replays: PositiveInt = 100
-    initial_q: float = 0.5
-    state: Literal["decision", "layer"] = "decision"
-    reward: Literal["rank", "score"] = "rank"
-    update: Literal["shared", "bellman"] = "shared"
+    """For the strategies `qlearning` and `hybrid`."""
+
+    alpha: Share = 0.5  # the learning rate of the values
+    gamma: Share = 1.0  # the discount, under the Bellman update
+    replays: PositiveInt = 100  # episodes replayed after each result
+    initial_q: float = 0.5  # the value of an action that was never taken
+    state: Literal["decision", "layer"] = "decision"  # the decision alone, or with the last layer
+    reward: Literal["rank", "score"] = "rank"  # a result's rank among the others, or the score itself
+    update: Literal["shared", "bellman"] = "shared"  # shared: an episode's values add up to its reward
     near_best: Share = 0.8  # the share of exploiting episodes that change one decision of the best so far
     jitter: NonNegativeFloat = 0.05  # noise on the values when acting, so that a close second gets its turn
-    schedule: Literal["fast", "table", "linear", "exponential"] = "fast"
-    final_epsilon: Annotated[float, Field(gt=0, le=1)] = 0.05
+    schedule: Literal["fast", "table", "linear", "exponential"] = "fast"  # how epsilon falls over the run
+    final_epsilon: Annotated[float, Field(gt=0, le=1)] = 0.05  # where it ends
+    # pairs of epsilon and models, kept in proportion
     table: Annotated[tuple[tuple[Share, PositiveInt], ...], Field(min_length=1)] = (
         (1.0, 1500),
         *((epsilon, 100) for epsilon in (0.9, 0.8, 0.7)),
@@ -107,7 +110,9 @@ class QLearning(Settings):
 
 
 class Bayes(Settings):
-    acquisition: Literal["ei", "pi", "ucb"] = "ei"
+    """For the strategy `bayes`."""
+
+    acquisition: Literal["ei", "pi", "ucb"] = "ei"  # expected improvement, its probability, or an upper bound
     exploration: NonNegativeFloat = 1.5  # standard deviations, for ucb
     initial: Annotated[int, Field(ge=2)] = 8  # results before the first model is fitted
 
@@ -115,64 +120,71 @@ class Bayes(Settings):
 class Layers(Settings):
     """What the papers' spaces choose from."""
 
-    filters: Counts = (32, 36, 48, 64)
-    kernels: Counts = (3, 4, 5)
+    filters: Counts = (32, 36, 48, 64)  # of a convolution
+    kernels: Counts = (3, 4, 5)  # sides of a convolution
+    # pairs of kernel and stride
     pools: Annotated[tuple[tuple[PositiveInt, PositiveInt], ...], Field(min_length=1)] = ((2, 2), (3, 2), (5, 3))
-    depth: PositiveInt = 4
-    dense: Counts = (512, 256, 128)
-    dense_layers: NonNegativeInt = 2
-    dropout: Fraction = 0.5
+    depth: PositiveInt = 4  # the most layers
+    dense: Counts = (512, 256, 128)  # units of a dense layer
+    dense_layers: NonNegativeInt = 2  # the most of those
+    dropout: Fraction = 0.5  # its highest rate
 
 
 class Planted(Settings):
     """Random images, labelled by a random network."""
 
-    teacher: str = "Conv(4,3,1) Conv(4,3,1) Pool(3,2) Softmax(4)"
-    side: PositiveInt = 8
-    samples: Annotated[int, Field(ge=10)] = 64_000
+    teacher: str = "Conv(4,3,1) Conv(4,3,1) Pool(3,2) Softmax(4)"  # in the text notation
+    side: PositiveInt = 8  # of an image, in pixels
+    samples: Annotated[int, Field(ge=10)] = 64_000  # images
     noise: NonNegativeFloat = 0.0  # the variance added to the teacher's outputs
     centred: bool = True  # give each class's output mean 0, and all together variance 1
 
 
 class DataOptions(Settings):
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    test: str | None = None
-    test_fraction: Fraction | None = None
-    val_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
-    group_pattern: Annotated[str, AfterValidator(_pattern)] | None = None
-    guess_groups: Literal["all", "names", "pixels", "none"] = "all"
-    label_pattern: Annotated[str, AfterValidator(_pattern)] | None = None
-    path_column: str | None = None
+    """All that decides how data is read and split."""
+
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0  # for the split and the search
+    test: str | None = None  # other DATA, which is the whole test split
+    test_fraction: Fraction | None = None  # by default 0.2, and at most 5,000 images
+    val_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None  # of what the test split leaves
+    group_pattern: Annotated[str, AfterValidator(_pattern)] | None = None  # its first capture in a path is the group
+    guess_groups: Literal["all", "names", "pixels", "none"] = "all"  # what may show that images are related
+    label_pattern: Annotated[str, AfterValidator(_pattern)] | None = None  # its first capture in a path is the label
+    path_column: str | None = None  # a table's headers, where they aren't recognised
     label_column: str | None = None
     group_column: str | None = None
-    merge: Annotated[dict[str, list[str]], BeforeValidator(_merges)] = {}
-    crop: PositiveInt | None = None
-    image_size: Annotated[int, Field(ge=4, le=4096)] | None = None
+    merge: Annotated[dict[str, list[str]], BeforeValidator(_merges)] = {}  # a new class, and those that it joins
+    crop: PositiveInt | None = None  # the side of a patch around a manifest's x and y
+    image_size: Annotated[int, Field(ge=4, le=4096)] | None = None  # decode to the area of this square
     originals: str | None = None  # a folder that holds a named set's original files
     planted: Planted = Planted()
 
 
 class Config(DataOptions):
-    budget: Duration | None = None
-    trials: PositiveInt | None = None
-    preset: Literal["qpaper", "metaqnn", "bayespaper"] | None = None
-    strategy: str = "bayes"
-    space: str = "auto"
+    """Each field is an option of the commands, a Python keyword and a key of the config file."""
+
+    budget: Duration | None = None  # wall clock for the whole job
+    trials: PositiveInt | None = None  # distinct candidates of the find stage
+    preset: Literal["qpaper", "metaqnn", "bayespaper"] | None = None  # a paper's values for the other settings
+    strategy: str = "bayes"  # what proposes the candidates
+    space: str = "auto"  # which candidates exist
     architecture: str | None = None  # train this one network
-    metric: Metric | None = None
-    max_params: PositiveInt | None = None
-    max_latency: Duration | None = None
-    pretrained: bool = True
+    metric: Metric | None = None  # by default accuracy, or balanced accuracy for lopsided classes
+    max_params: PositiveInt | None = None  # a hard limit on the model
+    max_latency: Duration | None = None  # a hard limit, for one image on one thread of this machine
+    pretrained: bool = True  # let the default backbones race and teach
+    # timm names, hf-hub: ids or folders that join the race
     backbone: Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = ()
-    workers: PositiveInt | None = None
-    device: Literal["cpu", "cuda"] | None = None
-    ray: str | None = None
+    workers: PositiveInt | None = None  # processes; by default one for each core
+    device: Literal["cpu", "cuda"] | None = None  # by default a GPU if there is one
+    ray: str | None = None  # a cluster's address
     private: bool = False  # keep images, file names and group ids out of the report
     plan: Plan = Plan()
     recipe: Recipe = Recipe()
     qlearning: QLearning = QLearning()
     bayes: Bayes = Bayes()
     layers: Layers = Layers()
+    # what the tune stage varies, in place of the usual values
     tune: dict[str, Annotated[list[bool | int | float | str], Field(min_length=1)] | Range] | None = None
 
     def stored(self) -> dict[str, Any]:

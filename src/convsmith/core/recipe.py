@@ -13,18 +13,18 @@ class Settings(BaseModel):
 
 
 class Recipe(Settings):
-    optimiser: Literal["muon", "adam", "adamw"] = "muon"
-    rate: PositiveFloat = 0.12
+    optimiser: Literal["muon", "adam", "adamw"] = "muon"  # muon trains the filters, and AdamW the rest
+    rate: PositiveFloat = 0.12  # the peak learning rate
     head_boost: PositiveFloat = 1.0  # times the rate, for the layers after a pretrained backbone
-    betas: tuple[Share, Share] = (0.9, 0.999)
+    betas: tuple[Share, Share] = (0.9, 0.999)  # Adam's decay rates
     adam_epsilon: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0.05  # an L2 penalty under adam, decoupled otherwise
-    schedule: Literal["linear", "constant"] = "linear"
-    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    batch: Annotated[int, Field(ge=2)] = 128
-    init: Literal["default", "xavier"] = "default"
+    schedule: Literal["linear", "constant"] = "linear"  # of the rate: falling to zero, or not at all
+    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.0  # the share of the training in which the rate rises
+    batch: Annotated[int, Field(ge=2)] = 128  # images a step
+    init: Literal["default", "xavier"] = "default"  # torch's own initial weights, or Glorot's
     precision: Literal["auto", "float32"] = "auto"  # auto: bfloat16 where the hardware has it
-    label_smoothing: Share = 0.2
+    label_smoothing: Share = 0.2  # the share of each target that is spread over all classes
     balance: Share = 0.0  # 0 draws images alike, 1 draws classes alike
     unfreeze: Share = 1.0  # the share of a pretrained backbone that is trained
     restarts: NonNegativeInt = 0  # at 0.4 times the rate, when at chance after one epoch
@@ -34,8 +34,8 @@ class Recipe(Settings):
     turn: bool = False  # swap the axes; with the two above, all quarter turns
     shift: Share = 0.0625  # of the side
     rotate: NonNegativeFloat = 0.0  # degrees
-    zoom: Share = 0.0
-    contrast: Share = 0.0
+    zoom: Share = 0.0  # a relative change of scale
+    contrast: Share = 0.0  # a relative change
     noise: NonNegativeFloat = 0.0  # in standard deviations of the pixels
     cutout: Share = 0.0  # of the side
     calm: Share = 0.0  # the last share of the training, in which images are only mirrored and shifted a little

@@ -9,12 +9,14 @@ import numpy as np
 from convsmith import runtime
 from convsmith.data.files import File
 from convsmith.data.listing import stem_of, words_of
+from convsmith.runtime.pixels import Request
 
 _BESIDE = re.compile(r"(.+?)[ _.-](?:masks?|seg|segmentation|gt)(?:[ _.-]?\d+)?", re.IGNORECASE)
 _WORDS = re.compile(r".*masks?|segs?|segmentations?|gt|groundtruth|truth|trimaps|rois?")
 _WHOLE_NAMES = ("label", "labels", "annotation", "annotations")
 _NUMBER = re.compile(r"\d+")
 _SAMPLE, _MOST_KINDS = 7, 12
+_SIDE = 128  # as many rows as are looked at
 
 
 @lru_cache(maxsize=4096)
@@ -54,9 +56,10 @@ def _look_like_masks(files: list[File]) -> bool:
 
     def is_flat(file: File) -> bool:
         try:
-            levels = runtime.read(file.path).pixels.sum(2, dtype=np.float64)
+            pixels = runtime.read(file.path, Request((_SIDE, _SIDE))).pixels
         except (runtime.Unreadable, runtime.MissingExtra):
             return False
+        levels = pixels[:: max(1, len(pixels) // _SIDE)].sum(2, dtype=np.float64)
         counts = np.sort(np.unique(levels, return_counts=True)[1])
         level = np.mean(levels[:, 1:] == levels[:, :-1]) if levels.shape[1] > 1 else 1
         return bool(counts[-32:].sum() > 0.97 * levels.size and level > 0.7)

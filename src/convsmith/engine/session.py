@@ -153,7 +153,7 @@ class Session:
     def _finish(self) -> None:
         context, dispatcher, end = self.context, self.dispatcher, self.dispatcher.round.end
         members = list(map(trial_from, self.store.get(self._key("finish"))))
-        waiting, before = members[len(self._history.of("finish", dispatcher.round.number)) :], len(self._history.trials)
+        waiting = members[len(self._history.of("finish", dispatcher.round.number)) :]
         deadline = end and end - context.costs.closing - (max if context.limited else sum)(
             map(context.costs.delivery, members)
         )
@@ -161,7 +161,9 @@ class Session:
         def next_trial() -> Trial | None:
             member = waiting.pop(0) if waiting else None
             hurried = member and deadline and deadline - dispatcher.clock() < 0.3 * (member.fidelity.seconds or 0)
-            return None if hurried and len(self._history.trials) > before else member
+            # Under a limit, a further member is planned only because the earlier ones won't do.
+            dispensable = not context.limited and self._history.of("finish", dispatcher.round.number)
+            return None if hurried and dispensable else member
 
         lanes = min(context.workers, max(1, context.most_threads // members[-1].fidelity.threads))
         dispatcher.run("finish", next_trial, deadline, lanes=lanes if context.most_threads > 1 else None)

@@ -112,6 +112,7 @@ def write_report(store: Store, status: str | None = None) -> Path:
         config=config,
         audit=store.get("audit"),
         private=private,
+        why_not_top=wording.WHY_NOT_TOP,
         metric=metric,
         figures={name: analysis.data_url("image/svg+xml", picture.encode()) for name, picture in pictures.items()},
         command=command,

@@ -28,6 +28,12 @@ def duration(seconds: float) -> str:
 _NAMES = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy", "f1": "macro F1", "auc": "AUC"}
 
 
+WHY_NOT_TOP = (
+    "The delivered model isn't the top row. Networks are chosen by their score and their calibrated loss together, "
+    "which is steadier on few images, and only among those that meet the limits."
+)
+
+
 class Headline(NamedTuple):
     metric: str
     name: str

@@ -17,10 +17,16 @@ class Candidate(NamedTuple):
 
 
 class NetworkSpace(Space[Candidate]):
+    """Subclass it, and write `design`.
+
+    `problem` has the images' shape and the number of classes, and `settings` is the config's `layers` section.
+    """
+
     def __init__(self, problem: Problem, settings: Layers | None = None) -> None:
         self.problem, self.settings = problem, settings or Layers()
 
     def ending(self, layers: Sequence[Layer], **recipe: Any) -> Candidate:
+        """These layers and the classifier, as a candidate. Keywords are values of its training recipe."""
         return Candidate(Architecture((*layers, Softmax(self.problem.classes))), tuple(recipe.items()))
 
 

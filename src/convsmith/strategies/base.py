@@ -25,6 +25,8 @@ class Proposal:
 
 
 class Strategy(ABC):
+    """Subclass it, and write `candidates`. It proposes points of `space`, and `config` has the seed and its section."""
+
     draws: int | None = 100  # of its own, before it falls back on random ones
     uses_starts = True
 

@@ -11,9 +11,8 @@ from convsmith.core.layers import Shape
 from convsmith.core.work import Problem, TrainingData
 from convsmith.modules.basic import Resizing
 from convsmith.modules.predictor import Standardise
-from convsmith.training.hardware import device
+from convsmith.training.hardware import device, hardware
 
-_HELD_BYTES = 100 * 2**20  # for each resolution that a CPU worker keeps
 _CHUNK_VALUES = 2**21
 
 
@@ -26,18 +25,17 @@ class Images:
         self._standardise = Standardise(problem).to(device())
         self._resize = Resizing(problem.shape, *shape[1:]).to(device()) if shape != problem.shape else None
         self._chunk = max(1, _CHUNK_VALUES // max(problem.shape.size, shape.size))
-        on_card = device().type == "cuda"
-        room = torch.cuda.mem_get_info()[0] // 16 if on_card else _HELD_BYTES * (shape.area < problem.shape.area)
+        room = hardware().bytes_for_images(resized=shape.area < problem.shape.area)
         self._held: Tensor | None = None
         if 2 * len(rows) * shape.size <= room:
             self._held = torch.empty(len(rows), *shape[1:], shape.channels, dtype=torch.float16, device=device())
             self._missing = np.ones(len(rows), bool)
-            if on_card:
+            if hardware().holds_images:
                 self._hold(np.arange(len(rows)))
 
     @property
     def on_card(self) -> bool:
-        return self._held is not None and self._held.is_cuda
+        return self._held is not None and hardware().holds_images
 
     def __getitem__(self, indices: Tensor) -> Tensor:
         if self._held is None:

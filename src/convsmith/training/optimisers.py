@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from convsmith.core.recipe import Recipe
 from convsmith.modules.backbone import PretrainedBackbone
-from convsmith.training.hardware import device, number_type
+from convsmith.training.hardware import device, hardware, number_type
 
 _MOMENTUM = 0.6
 _ADAM_SHARE = 1 / 24  # of Muon's rate, for the weights that Muon doesn't train
@@ -56,7 +56,7 @@ class Optimiser:
             eps=recipe.adam_epsilon,
             weight_decay=recipe.weight_decay,
             fused=True,
-            capturable=device().type == "cuda",
+            capturable=hardware().captures_steps,
         )
         self._weights = weights
 

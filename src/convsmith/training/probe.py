@@ -13,7 +13,7 @@ from convsmith.core.architecture import Architecture
 from convsmith.core.recipe import Recipe
 from convsmith.core.work import Assignment, TrainingData, fewest_probe_images, head_fitting_macs
 from convsmith.modules.network import Network
-from convsmith.training.hardware import device, number_type
+from convsmith.training.hardware import device, hardware, number_type
 from convsmith.training.images import images_of
 
 _PENALTIES = (1.0, 0.1, 0.01)  # on the squared weights of standardised features, against the mean loss
@@ -79,7 +79,7 @@ def _features(
     precision = number_type(recipe.precision)
     body: nn.Module = network.layers[:-1].to(device(), precision, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
     images = images_of(data, network.shape)
-    batch = 256 if device().type == "cuda" else max(4, 2**17 * torch.get_num_threads() // network.shape.area)
+    batch = hardware().feature_batch(network.shape.area)
     parts: list[Tensor] = []
     least, done = fewest_probe_images(data.problem.classes), 0
     for indices in torch.from_numpy(order).to(device()).split(batch):

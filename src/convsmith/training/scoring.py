@@ -9,7 +9,7 @@ from torch import Tensor
 from convsmith import metrics
 from convsmith.modules.network import Network
 from convsmith.modules.predictor import averaged
-from convsmith.training.hardware import autocast, device
+from convsmith.training.hardware import autocast, device, hardware
 from convsmith.training.images import Images
 
 _TRANSFORMS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -30,7 +30,7 @@ def logits_of(
 ) -> np.ndarray:
     was_training = network.training
     network.eval()
-    size = max(1, (2**21 if device().type == "cuda" else 2**17) // (images.shape.area * len(views)))
+    size = max(1, hardware().pixels_a_pass // (images.shape.area * len(views)))
     parts = []
     for part in torch.from_numpy(indices).to(device()).split(size):
         batch = transform(images[part]).contiguous(memory_format=torch.channels_last)

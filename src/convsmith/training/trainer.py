@@ -22,8 +22,7 @@ from convsmith.modules.basic import Whitening
 from convsmith.modules.network import Network, to_bytes
 from convsmith.training.augment import augment
 from convsmith.training.distilling import DistillationHead
-from convsmith.training.graphs import Graphed
-from convsmith.training.hardware import autocast, device
+from convsmith.training.hardware import autocast, device, hardware
 from convsmith.training.images import images_of
 from convsmith.training.optimisers import Optimiser
 from convsmith.training.sampling import batches
@@ -95,7 +94,7 @@ class Trainer:
 
     def _stepper(self, calm: bool) -> Callable[[Tensor], None]:
         step = partial(self._step, self.recipe.calmed() if calm else self.recipe)
-        return Graphed(step) if self.images.on_card else step
+        return hardware().accelerated(step) if self.images.on_card else step
 
     def _step(self, augmentation: Recipe, batch: Tensor) -> None:
         indices, phases = batch
@@ -125,7 +124,7 @@ class Trainer:
             stepper(now.share > 1 - self.recipe.calm)(next(stream))
             now.step += 1
             if now.step % 16 == 0 and self.images.on_card:  # or the clock would run ahead of the card
-                torch.cuda.synchronize()
+                hardware().synchronise()
             self._advance(start, spent := time.monotonic() - began, seconds)
             epoch = self._epoch_just_ended()
             if self._should_stop(epoch):
