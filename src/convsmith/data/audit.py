@@ -1,6 +1,7 @@
 """What is wrong with the data, or might be."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
@@ -47,7 +48,9 @@ def _about_classes(labels: list[str], splits: np.ndarray) -> Iterator[Finding]:
             yield Finding("absent", f"Classes with no {name} image ({len(absent)}): {', '.join(absent[:10])}.")
     spellings = defaultdict(list)
     for label in counts:
-        spellings[re.sub(r"[\s_]+", " ", label.casefold())].append(label)
+        spellings[re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", label).casefold()).rstrip(".")].append(label)
     if alike := [" / ".join(names) for names in spellings.values() if len(names) > 1]:
-        message = f"Some classes differ only in case or spacing: {'; '.join(alike[:5])}. --merge joins them."
+        message = (
+            f"Some classes differ only in case, spacing or a full stop: {'; '.join(alike[:5])}. --merge joins them."
+        )
         yield Finding("spellings", message)

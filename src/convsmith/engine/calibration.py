@@ -43,4 +43,7 @@ def calibrate(logits: np.ndarray, labels: np.ndarray, counts: np.ndarray, balanc
         return value, (features * metrics.softmax(scores)).sum(2) @ weights - targets + factors - start
 
     scale, restored = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=[(0.01, None), (None, None)]).x
-    return Calibration(float(scale), restored * log_shares, (shares.max() / shares) ** BALANCE[metric])
+    # The label stays the one that the networks were trained and ranked for. Dividing by the whole share in its place
+    # scores no better, and calls most images of a large class something else.
+    evenness = 0 if metric == "accuracy" else restored + BALANCE[metric] - balance
+    return Calibration(float(scale), restored * log_shares, (shares.max() / shares) ** evenness)
