@@ -44,7 +44,8 @@ def test_probabilities_follow_the_shares_while_the_label_serves_the_metric(lopsi
     chances, said = lopsided.predict_proba(images)[:, 1], np.array(lopsided.predict(images))
     assert chances.mean() == pytest.approx(0.1, abs=0.03)
     recalls = [np.mean(said[labels == name] == name) for name in lopsided.classes]
-    assert recalls == pytest.approx([0.77, 0.77], abs=0.12)  # the best rule has Phi(0.75) for both
+    # The best rule scores Phi(0.75). Naming the likeliest class would score 0.61.
+    assert np.mean(recalls) == pytest.approx(0.773, abs=0.04)
     assert lopsided.evaluate((images, labels))["balanced_accuracy"] == pytest.approx(np.mean(recalls))
     doubtful = save(tmp_path / "a.png", images[(said == "rare") & (chances < 0.4)][0])
     assert subprocess.check_output([sys.executable, lopsided.model_folder / "model.py", doubtful]).endswith(b"\trare\n")

@@ -1,39 +1,29 @@
 """A folder as it was downloaded or collected: its labels may be in its subfolders, its tables or its file names."""
 
 import os
-import posixpath
 import re
 import shlex
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from convsmith.core.config import DataOptions
 from convsmith.core.errors import InputError
 from convsmith.data.columns import AmbiguousError
-from convsmith.data.files import ARCHIVE_SUFFIXES, TABLE_SUFFIXES, File, files_below
+from convsmith.data.files import ARCHIVE_SUFFIXES, File, files_below
 from convsmith.data.folders import labelled_by_pattern, list_class_folders
 from convsmith.data.grouping.ids import names_a_subject
 from convsmith.data.listing import Entry, Finding, Listing, Skipped, clean, stem_of
 from convsmith.data.manifests import list_rows, read_table
 from convsmith.data.masks import find_masks
+from convsmith.data.side_tables import SideTable, side_tables, table_files
 from convsmith.data.split_names import split_in, splits_of, with_splits_from_paths
 from convsmith.runtime import Patch
 from convsmith.runtime.files import UNKNOWN_FORMAT
 
-_MOST_TABLES = 20
 _AUTHORITIES = ("metadata.csv", "metadata.jsonl", "_classes.csv")  # by Hugging Face's and Roboflow's conventions
-_DUMMIES = re.compile(r"(?i)submission|sample.?solution")
 _AGREEING = 0.9
-
-
-class _Table(NamedTuple):
-    file: File
-    listing: Listing  # with ids from the top folder
-    problem: InputError | None  # why it gives no labels
-    named: bool  # a header says which the labels are, where otherwise they were only the column that is left
 
 
 def list_download(root: Path, options: DataOptions) -> Listing:
@@ -41,7 +31,7 @@ def list_download(root: Path, options: DataOptions) -> Listing:
     images = [file for file in files if not file.is_note]
     if not images:
         raise _no_images(files, root)
-    tables = _tables(files, {os.path.normpath(file.path) for file in images}, options)
+    tables = side_tables(files, {os.path.normpath(file.path) for file in images}, options)
     masks = find_masks(images)
     listing = _listing([file for file in images if file not in masks], tables, root, options)
 
@@ -56,7 +46,7 @@ def list_download(root: Path, options: DataOptions) -> Listing:
     return listing
 
 
-def _listing(images: list[File], tables: list[_Table], root: Path, options: DataOptions) -> Listing:
+def _listing(images: list[File], tables: list[SideTable], root: Path, options: DataOptions) -> Listing:
     if options.label_pattern:
         unlabelled = Listing([Entry(file.name, Patch((file.path,))) for file in images])
         return _with_groups_of(tables, labelled_by_pattern(unlabelled, options.label_pattern, root))
@@ -81,10 +71,10 @@ def _listing(images: list[File], tables: list[_Table], root: Path, options: Data
     return _with_groups_of(tables, _with_labelled_test(listing, labelled, classes))
 
 
-def _relabel_by_folder(listing: Listing, files: list[File], options: DataOptions) -> list[_Table]:
+def _relabel_by_folder(listing: Listing, files: list[File], options: DataOptions) -> list[SideTable]:
     """A table may have a row for each patient's folder, and not for each image. Returns the one that does."""
     folders = {entry.label for entry in listing.entries}
-    for file in _table_files(files) if all(re.search(r"\d", name) for name in folders) else ():
+    for file in table_files(files) if all(re.search(r"\d", name) for name in folders) else ():
         with suppress(InputError):
             header, rows = read_table(Path(file.path), options)
             first = replace(header, options=options.model_copy(update={"path_column": next(iter(header.names), None)}))
@@ -93,7 +83,7 @@ def _relabel_by_folder(listing: Listing, files: list[File], options: DataOptions
             known = sum(name.lstrip("0") in labels for name in folders)
             if known > _AGREEING * len(folders) and len(folders) > 3 * len(set(labels.values())):
                 listing.entries = [e._replace(label=labels.get(e.label.lstrip("0"), "")) for e in listing.entries]
-                return [_Table(file, Listing(), None, bool(header.labels))]
+                return [SideTable(file, Listing(), None, bool(header.labels))]
     return []
 
 
@@ -107,50 +97,7 @@ def _no_images(files: list[File], root: Path) -> InputError:
     return InputError(f"{root}: no class folders with images in them. Lay it out as {root.name}/CLASS/IMAGE")
 
 
-def _table_files(files: list[File]) -> list[File]:
-    """Kaggle's sample submission has labels that aren't true. Very many tables are notes, one for each image."""
-    found = [f for f in files if f.name.lower().endswith(TABLE_SUFFIXES) and not _DUMMIES.search(f.name)]
-    depth = min((file.name.count("/") for file in found), default=0)
-    found = [file for file in found if file.name.count("/") <= depth + 1]
-    return found if len(found) <= _MOST_TABLES else []
-
-
-def _tables(files: list[File], images: set[str], options: DataOptions) -> list[_Table]:
-    """Those that list these images, other than our own predictions."""
-    tables = []
-    for file in _table_files(files):
-        with suppress(InputError):
-            table = _table(file, options)
-            paths = [os.path.normpath(entry.source.paths[0]) for entry in table.listing.entries] if table else []
-            if table and 2 * sum(path in images for path in paths) > len(paths):
-                tables.append(table)
-    return tables
-
-
-def _table(file: File, options: DataOptions) -> _Table | None:
-    path = Path(file.path)
-    header, remaining = read_table(path, options)
-    if header.holds_predictions:
-        return None
-    rows, problem = list(remaining), None
-    try:
-        listing = list_rows(header, iter(rows), path)
-    except InputError as error:
-        group = options.group_column if (options.group_column or "").lower() in header.keys else None
-        plain = replace(header, options=DataOptions(path_column=options.path_column, group_column=group))
-        listing, problem = list_rows(plain, iter(rows), path, labelled=False), error
-        # A table of test images lacks the column that was asked for, as it lacks any labels.
-        problem = InputError(error) if sum(map(bool, header.names)) == 1 else problem
-
-    def from_top(name: str) -> str:
-        return posixpath.normpath(posixpath.join(posixpath.dirname(file.name), name))
-
-    listing.entries = [entry._replace(id=from_top(entry.id)) for entry in listing.entries]
-    listing.skipped = [skip._replace(id=from_top(skip.id)) for skip in listing.skipped]
-    return _Table(file, listing, problem, bool(header.labels) or path.name == "_classes.csv")
-
-
-def _from_tables(tables: list[_Table], doubt: InputError | None, images: list[File]) -> Listing:
+def _from_tables(tables: list[SideTable], doubt: InputError | None, images: list[File]) -> Listing:
     if doubt and not tables:
         raise doubt
     splits = splits_of(" ".join(stem_of(table.file.name).split("/")[-2:]) for table in tables)
@@ -181,7 +128,7 @@ def _from_tables(tables: list[_Table], doubt: InputError | None, images: list[Fi
     return listing
 
 
-def _overrules(table: _Table, listing: Listing) -> bool:
+def _overrules(table: SideTable, listing: Listing) -> bool:
     """True if the folders are only patients or parts, which the table labels. A plain contradiction is refused."""
     folders = {entry.id: entry.label for entry in listing.entries}
     pairs = Counter((folders[entry.id], entry.label) for entry in table.listing.entries if entry.id in folders)
@@ -200,7 +147,7 @@ def _overrules(table: _Table, listing: Listing) -> bool:
     return False
 
 
-def _with_labelled_test(listing: Listing, tables: list[_Table], classes: set[str]) -> Listing:
+def _with_labelled_test(listing: Listing, tables: list[SideTable], classes: set[str]) -> Listing:
     """A test folder with no class folders may have a table of its own."""
     skipped = {skip.id for skip in listing.skipped}
     for table in tables:
@@ -213,7 +160,7 @@ def _with_labelled_test(listing: Listing, tables: list[_Table], classes: set[str
     return listing
 
 
-def _with_groups_of(tables: list[_Table], listing: Listing) -> Listing:
+def _with_groups_of(tables: list[SideTable], listing: Listing) -> Listing:
     """A table beside class folders may still know the patients, or the splits."""
     rows = {entry.id: entry for table in tables for entry in table.listing.entries}
     listing.entries = [

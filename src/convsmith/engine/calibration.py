@@ -43,7 +43,11 @@ def calibrate(logits: np.ndarray, labels: np.ndarray, counts: np.ndarray, balanc
         return value, (features * metrics.softmax(scores)).sum(2) @ weights - targets + factors - start
 
     scale, restored = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=[(0.01, None), (None, None)]).x
-    # The label stays the one that the networks were trained and ranked for. Dividing by the whole share in its place
-    # scores no better, and calls most images of a large class something else.
-    evenness = 0 if metric == "accuracy" else restored + BALANCE[metric] - balance
-    return Calibration(float(scale), restored * log_shares, (shares.max() / shares) ** evenness)
+    probabilities = metrics.softmax(scale * logits + restored * log_shares)
+    # From the label that the networks were trained for, to Bayes's rule. That rests on the calibration, which is poor
+    # for a weak model, so validation decides, and a tie leaves the label alone.
+    own = 0 if metric == "accuracy" else restored + BALANCE[metric] - balance
+    powers = np.linspace(own, BALANCE[metric], 1 if metric == "auc" else 3)
+    options = [(shares.max() / shares) ** power for power in powers]
+    class_weights = max(options, key=lambda option: metrics.score(probabilities * option, labels, metric))
+    return Calibration(float(scale), restored * log_shares, class_weights)

@@ -40,6 +40,9 @@ VIEWS = _all_views()
 @cache
 def _projection(view: int) -> np.ndarray:
     """From a flat thumbnail to the low frequencies of a view of it, weighted towards its middle."""
+    if symmetry := view % SYMMETRIES:  # that only moves the pixels about
+        y, x = np.rint((VIEWS[symmetry] @ grid(SIDE) + 1) * SIDE / 2 - 0.5).astype(int)
+        return _projection(view - symmetry)[(y * SIDE + x).argsort()]
     y, x, _ = grid(SIDE)
     window = np.clip(2.6 - 2.2 * np.hypot(y, x), 0, 1)  # a turned copy has other corners
     pairs = [(u, v) for u in range(_FREQUENCIES) for v in range(_FREQUENCIES) if 0 < math.hypot(u, v) < _FREQUENCIES]

@@ -108,7 +108,8 @@ def _by_pixels(samples: list[Sample], pixels: np.ndarray, labels: np.ndarray, ro
     contrast = small.std((1, 2))
     shown = contrast > 0.01 * (np.median(contrast) if len(rows) else 0) + 1e-5 * np.abs(pixels[rows, 0, 0]).max(1)
     rows, small = rows[shown], small[shown]
-    twins = find_twins(pixels, labels, rows, small)
+    is_test = np.array([sample.entry.split == "test" for sample in samples])
+    twins = find_twins(pixels, labels if is_test.all() else np.where(is_test, -1, labels), rows, small)
     yield Guess("copies of one picture", twins.copies, copies=True)
     yield Guess("pictures of one scene", twins.others)
     paths = [samples[row].entry.path for row in rows]

@@ -35,15 +35,15 @@ class Twins(NamedTuple):
 
 
 def find_twins(pixels: np.ndarray, labels: np.ndarray, rows: np.ndarray, small: np.ndarray) -> Twins:
-    """Among `rows`, which hold no exact duplicates. `small` has a thumbnail for each of them."""
+    """Among `rows`, which hold no exact duplicates. `small` has a thumbnail for each. A label of -1 has no say."""
     if len(rows) <= _CONTROLS + 1:
         return Twins([], [])
     places, (scores, evidence, plain_evidence) = _Finder(pixels, rows, small).pairs()
     pairs = rows[np.sort(places)]
-    conflicts = labels[pairs[:, 0]] != labels[pairs[:, 1]]
+    conflicts, labelled = labels[pairs[:, 0]] != labels[pairs[:, 1]], (labels[pairs] >= 0).all(1)
 
     def keep_labels(kept: np.ndarray) -> bool:
-        return bool(conflicts[kept].sum() <= _MOST_CONFLICTS * kept.sum())
+        return bool(conflicts[kept & labelled].sum() <= _MOST_CONFLICTS * np.sum(kept & labelled))
 
     # Parts that merely lie alike lead the rest too, but under any labels.
     if not keep_labels((plain_evidence <= _LIKELY) & (evidence > _CLEAR)):
