@@ -65,8 +65,7 @@ def decode(entries: list[Entry], layout: Layout, path: Path, learn_levels: bool 
     _check_room(len(entries) * math.prod(row_shape) * dtype.itemsize, path.parent)
     with path.open("wb") as file:
         writer = _Writer(file, row_shape, dtype)
-        lenient = replace(layout, lowest=None, highest=None) if learn_levels else layout
-        writer.add([entry for entry in entries if entry.split != "test"], lenient)
+        writer.add([entry for entry in entries if entry.split != "test"], layout)
         if learn_levels and writer.ranges:
             lows, highs = np.transpose(writer.ranges)
             _refuse_two_scales(writer.samples, highs)

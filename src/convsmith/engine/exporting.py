@@ -45,11 +45,10 @@ class Exporter:
             latencies.append(self._call("export", "latency:time_file", folder / "model.onnx", data.problem))
         return float(min(latencies))
 
-    def measure(self, architecture: Architecture, stage: str) -> bool:
-        """Time it untrained, and correct the estimates for all of its kind. True if it meets the limit."""
+    def measure(self, architecture: Architecture, stage: str) -> None:
+        """Time it untrained, and correct the estimates for all of its kind."""
         problem = self.context.data.problem
         self.correct(architecture, self._call(stage, "latency:time_architecture", str(architecture), problem))
-        return self.context.quick_enough(architecture)
 
     def correct(self, architecture: Architecture, latency: float) -> None:
         costs = self.context.measured

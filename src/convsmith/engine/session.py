@@ -141,12 +141,13 @@ class Session:
 
     def _can_meet_limit(self, finisher: Finisher, winner: Trial, seconds: float) -> bool:
         """Each measurement corrects the estimate by which the next plan is sized."""
-        timed: dict[str, bool] = {}
+        timed: set[str] = set()
         for _ in range(_SHRINKINGS):
             (member,) = finisher.plan([winner], seconds, 1)
             if member.architecture in timed:
                 break
-            timed[member.architecture] = self.exporter.measure(candidate_of(member).architecture, "finish")
+            timed.add(member.architecture)
+            self.exporter.measure(candidate_of(member).architecture, "finish")
         (member,) = finisher.plan([winner], seconds, 1)
         return self.context.quick_enough(candidate_of(member).architecture)
 

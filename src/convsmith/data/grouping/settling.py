@@ -94,7 +94,7 @@ def settle(
         if not _parted(guess.pairs, grouping.clusters):
             continue
         before, grouping = grouping, _with_guess(grouping, guess, most_dropped)
-        if joined := [pair for pair in grouping.links[len(before.links) :] if _parted([pair], before.clusters)]:
+        if joined := _parted(grouping.links[len(before.links) :], before.clusters):
             taken.append(f"{len({grouping.clusters[a] for a, _ in joined}):,} by {guess.source}")
             examples += _shown(samples, joined[:3])
     for guess in relations.guesses:
