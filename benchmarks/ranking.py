@@ -19,8 +19,8 @@ from convsmith.core.recipe import Recipe
 from convsmith.core.trial import Fidelity, Trial
 from convsmith.core.work import Assignment, Machine
 from convsmith.data.preparation import prepare
-from convsmith.engine.costs import Costs
-from convsmith.engine.pacing import time_factor
+from convsmith.engine.exploring import time_factor
+from convsmith.families import FAMILIES
 from convsmith.spaces.staged import ModernSpace
 
 FIRST = {"resolution": 32, "stem": 1, "stages": 3, "width": 16, "growth": 2.0, "depth1": 1, "depth2": 1, "depth3": 1}
@@ -54,10 +54,10 @@ def merit(data, network, epochs, seconds, mirror=False):
 
 
 def merits(data, changes):
-    space, costs = ModernSpace(data.problem), Costs(Machine(training_macs=1), 1, 0, 0)
+    space, machine = ModernSpace(data.problem), Machine(training_macs=1)
 
     def cost(network):
-        return 1 / costs.images_per_second(network, network.cost(data.problem.shape).macs, False)
+        return 1 / FAMILIES["scratch"].images_per_second(network, network.cost(data.problem.shape).macs, machine)
 
     first, network = (space.complete(answers).candidate.architecture for answers in (FIRST, FIRST | changes))
     wide = min((network.widened(tenths / 10) for tenths in range(5, 60)), key=lambda w: abs(cost(w) - FINISHED_MACS))

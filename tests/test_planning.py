@@ -1,27 +1,35 @@
 """The plan's rules, on made-up results."""
 
+import math
+import os
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 from support import labelled, training_data_of, trial_of
+from toy_family import NearestMean
 
 import convsmith
-from convsmith import Architecture
+from convsmith import Architecture, metrics
 from convsmith.core.config import Config
 from convsmith.core.layers import Conv, Shape
 from convsmith.core.trial import Result
 from convsmith.core.work import Machine, Outcome, Problem
-from convsmith.engine import standings
 from convsmith.engine.choosing import combined
-from convsmith.engine.context import PlanningContext, candidate_of, is_frozen
+from convsmith.engine.context import PlanningContext, candidate_of
 from convsmith.engine.costs import Costs
 from convsmith.engine.finishing import Finisher
+from convsmith.engine.forecast import Forecast, Observation, guessing_error
 from convsmith.engine.history import TrialHistory
+from convsmith.engine.portfolio import Portfolio
 from convsmith.engine.recipes import recipe_for
-from convsmith.engine.sizing import widest
+from convsmith.engine.standings import Standings
 from convsmith.engine.teaching import teacher_for
+from convsmith.families import FAMILIES, family_of
+from convsmith.families.base import Bounds
+from convsmith.families.scratch import widest
 from convsmith.spaces.networks import Candidate
 from convsmith.spaces.staged import ModernSpace, RecurrentSpace, ResidualSpace
 from convsmith.store import Store
@@ -38,8 +46,8 @@ def widths(architecture):
     return [layer.filters for layer in architecture if isinstance(layer, Conv)]
 
 
-def unlimited(architecture):
-    return True
+def bounds(**limits):
+    return Bounds(Problem(SHAPE, 2), 1000, **limits)
 
 
 @pytest.mark.parametrize(
@@ -49,8 +57,8 @@ def unlimited(architecture):
 def test_a_latency_limit_narrows_evenly_and_a_size_limit_the_widest(limit, evenly, capped):
     """Widths a and b make 4a + ab + 3b + 2 parameters: 370 for 16 and 16, 746 for 24 and 24, 962 for 24 and 32."""
     network = Architecture.parse(TWO_STAGES)
-    assert widths(widest(network, 4, at_most(limit), unlimited)) == evenly
-    assert widths(widest(network, 4, unlimited, at_most(limit))) == capped
+    assert widths(widest(network, 4, bounds(quick_enough=at_most(limit)))) == evenly
+    assert widths(widest(network, 4, bounds(small_enough=at_most(limit)))) == capped
 
 
 @pytest.mark.parametrize("space", [ModernSpace, ResidualSpace, RecurrentSpace])
@@ -59,77 +67,12 @@ def test_a_widened_network_keeps_its_limit_and_uses_most_of_it(space):
     for _ in range(20):
         network = space(Problem(SHAPE, 10)).complete({}, rng).candidate.architecture
         limit = round(network.cost(SHAPE).params * rng.uniform(1, 8))
-        assert limit / 2 < widest(network, 6, unlimited, at_most(limit)).cost(SHAPE).params <= limit
-
-
-@pytest.mark.parametrize(("scored_on", "start_wins"), [(100, True), (10_000, False)])
-def test_the_strong_start_is_beaten_only_by_more_than_a_standard_error(tmp_path, scored_on, start_wins):
-    """A lead of 2 points at 82% is half a standard error on 100 images, and five on 10,000."""
-    history = TrialHistory(Store.create(tmp_path))
-    start, other = (
-        history.close(history.add(trial_of(text)), Outcome(Result("done", merit, merit, scored_on)), 0)
-        for text, merit in ((TWO_STAGES, 0.8), ("Softmax(2)", 0.82))
-    )
-    assert standings.winners(history, 0, True, start) == [start if start_wins else other]
-    assert standings.winners(history, 0, True, None) == [other]
-
-
-@pytest.mark.parametrize(("transformer_merit", "spare_ids"), [(0.7, [2, 1]), (0.95, [1])])
-def test_a_beaten_transformer_and_a_network_from_scratch_get_the_spare_time(tmp_path, transformer_merit, spare_ids):
-    history = TrialHistory(Store.create(tmp_path))
-    texts = TWO_STAGES, "Pretrained(dinov2_small,12) Softmax(2)", "Pretrained(mobilenetv3,4) Softmax(2)"
-    for text, merit in zip(texts, (0.5, transformer_merit, 0.92), strict=True):
-        history.close(history.add(trial_of(text, unfreeze=0)), Outcome(Result("done", merit, merit, 40)), 0)
-    assert [trial.id for trial in standings.spares(history, standings.winners(history, 0, True, None))] == spare_ids
+        assert limit / 2 < widest(network, 6, bounds(small_enough=at_most(limit))).cost(SHAPE).params <= limit
 
 
 def context_of(folder, backbones=(), **options):
     data = training_data_of(folder, *labelled(100))
     return PlanningContext(Config(**options), "accuracy", data, Costs(Machine(), 2, 0, 432), backbones, 2, 1, 2, True)
-
-
-def test_only_the_first_member_of_an_unchanged_network_starts_from_its_weights(tmp_path):
-    context = context_of(tmp_path)
-
-    def carried(text):
-        leader = trial_of(text)
-        leader = replace(leader, id=7, params=Architecture.parse(text).cost(context.data.problem.shape).params)
-        members = Finisher(context, [], True, {"scratch": leader}).plan([leader], 600, 3)
-        return [member.fidelity.warm_start for member in members]
-
-    assert carried("Dense(8) Softmax(2)") == [7, None, None]
-    assert carried(TWO_STAGES) == [None] * 3  # it is widened
-
-
-def test_with_time_for_two_networks_the_strong_start_partners_the_winner(tmp_path):
-    context = context_of(tmp_path)
-    start, winner = (replace(trial_of(f"Dense({units}) Softmax(2)"), id=units, params=4000) for units in (8, 9))
-    finisher = Finisher(context, [], True, {}, start=start)
-    assert [member.parent for member in finisher.plan([winner], 600, 3)] == [9, 8, 9]
-    assert [member.parent for member in finisher.plan([winner], 0.5, 3)] == [9]
-    assert [member.parent for member in finisher.plan([start], 600, 2)] == [8, 8]
-
-
-@pytest.mark.parametrize(
-    ("frozen_merit", "seconds", "finished"),
-    [(0.8, 0.02, [1]), (0.85, 0.02, [1, 2]), (0.95, 0.02, [2]), (0.8, 600, [1, 2])],
-)
-def test_when_time_is_short_only_those_that_may_win_are_finished(tmp_path, frozen_merit, seconds, finished):
-    """A frozen transformer's error counts 0.6 times: 0.12 and 0.09, against 0.1 and a standard error of 0.003."""
-    scratch = replace(trial_of("Dense(8) Softmax(2)"), id=1, params=4000, result=Result("done", 0.9, 0.9, 10_000))
-    frozen = trial_of("Resize(56,56) Pretrained(dinov2_small,12) Softmax(2)", unfreeze=0)
-    frozen = replace(frozen, id=2, result=Result("done", frozen_merit, frozen_merit, 10_000))
-    members = Finisher(context_of(tmp_path), [], True, {}).plan([scratch, frozen], seconds, 2)
-    assert sorted({member.parent for member in members}) == finished
-
-
-@pytest.mark.parametrize(("scratch_merit", "backbone"), [(0.8, "dinov2_base"), (0.95, "dinov2_small")])
-def test_a_frozen_backbone_moves_up_in_size_only_while_it_is_ahead(tmp_path, scratch_merit, backbone):
-    scratch = replace(trial_of(TWO_STAGES), result=Result("done", scratch_merit, scratch_merit, 100))
-    frozen = trial_of("Resize(56,56) Pretrained(dinov2_small,12) Softmax(2)", unfreeze=0)
-    frozen = replace(frozen, decided={"unfreeze": 0}, result=Result("done", 0.9, 0.9, 100))
-    finisher = Finisher(context_of(tmp_path, ("dinov2_small", "dinov2_base")), [], True, {"scratch": scratch})
-    assert finisher.plan([frozen], 1e4, 1)[0].architecture == f"Resize(168,168) Pretrained({backbone},12) Softmax(2)"
 
 
 def test_a_family_has_its_say_by_the_error_of_its_average(tmp_path):
@@ -171,34 +114,6 @@ def test_only_a_network_that_could_memorise_its_images_sees_them_distorted(param
     assert {name for name in ("cutout", "calm", "zoom") if recipe[name]} == distortions
 
 
-def test_a_further_trial_never_puts_its_own_family_out_of_the_race(tmp_path):
-    """The transformer has the best outlook of the frozen ones, and a score that would be out of the race alone."""
-    history = TrialHistory(Store.create(tmp_path))
-    texts = TWO_STAGES, "Pretrained(mobilenetv3,4) Softmax(2)", "Pretrained(dinov2_small,12) Softmax(2)"
-    for text, merit in zip(texts, (0.9, 0.85, 0.78), strict=True):
-        history.close(history.add(trial_of(text, unfreeze=0)), Outcome(Result("done", merit, merit, 10_000)), 0)
-    assert [trial.family for trial in standings.contenders(history)] == ["scratch", "frozen"]
-
-
-@pytest.mark.parametrize("unfreeze", [0, 1])
-def test_a_pretrained_winner_shrinks_to_a_latency_limit(tmp_path, unfreeze):
-    winner = trial_of("Resize(224,224) Pretrained(resnet18,4) Softmax(2)", unfreeze=unfreeze)
-    winner = replace(winner, decided={"unfreeze": unfreeze}, params=11_000_000)
-
-    def finished(limit):
-        return Finisher(context_of(tmp_path, max_latency=limit), [], True, {}).plan([winner], 600, 1)[0].architecture
-
-    # At 30 G multiply-adds a second, 128 pixels take 20 ms. At 64 pixels, the two depths take 5.2 and 4.1 ms.
-    assert finished("21ms") == "Resize(128,128) Pretrained(resnet18,4) Softmax(2)"
-    assert finished("4.5ms") == "Resize(64,64) Pretrained(resnet18,3) Softmax(2)"
-
-
-def test_frozen_has_one_meaning():
-    for text, family in (("Softmax(2)", "frozen"), ("Dense(8) Softmax(2)", "fine-tuned")):
-        trial = replace(trial_of("Pretrained(resnet18,3) " + text, unfreeze=0), decided={"unfreeze": 0})
-        assert (trial.family, is_frozen(candidate_of(trial))) == (family, family == "frozen")
-
-
 @pytest.mark.parametrize(("space", "checked"), [("auto", False), ("pretrained", True)])
 def test_symmetry_is_judged_on_a_fine_tuned_network_only_where_there_is_no_other(tmp_path, space, checked):
     assert (
@@ -216,3 +131,106 @@ def test_an_extended_run_starts_no_network_from_weights_that_saw_validation_imag
     starts = [trials[trial.fidelity.warm_start] for trial in trials.values() if trial.fidelity.warm_start]
     assert len(starts) == 2 and not any(start.fidelity.refit for start in starts)
     assert sum(trial.fidelity.refit for trial in trials.values()) == 2
+
+
+def standings_of(folder, results, **options):
+    """`results` has each trial's architecture, share that is trained, images and merit."""
+    context, history = context_of(folder / "data", **options), TrialHistory(Store.create(folder))
+    for text, unfreeze, images, merit in results:
+        trial = replace(trial_of(text, unfreeze=unfreeze), decided={"unfreeze": unfreeze} if "Pre" in text else {})
+        history.close(history.add(trial), Outcome(Result("done", merit, merit, 40, images=images)), 0)
+    return Standings(context, history)
+
+
+def test_only_the_first_member_of_an_unchanged_network_starts_from_its_weights(tmp_path):
+    finisher = Finisher(standings_of(tmp_path, [(TWO_STAGES, 1, 500, 0.8)]), True)
+    found = Candidate(Architecture.parse(TWO_STAGES))
+    same, wider = finisher.job(found, 1, 60), finisher.job(Candidate(found.architecture.widened(2)), 1, 60)
+    first = finisher.member(same, 60, [], "")
+    others = finisher.member(same, 60, [first], ""), finisher.member(wider, 60, [], "")
+    assert [member.fidelity.warm_start for member in (first, *others)] == [1, None, None]
+
+
+@pytest.mark.parametrize("unfreeze", [0, 1])
+@pytest.mark.parametrize(
+    ("limit", "finished"), [("21ms", "128,128) Pretrained(resnet18,4"), ("4.5ms", "64,64) Pretrained(resnet18,3")]
+)
+def test_a_pretrained_winner_shrinks_to_a_latency_limit(tmp_path, unfreeze, limit, finished):
+    """At 30 G multiply-adds a second, 128 pixels take 20 ms. At 64 pixels, the two depths take 5.2 and 4.1 ms."""
+    winner = Candidate(
+        Architecture.parse("Resize(224,224) Pretrained(resnet18,4) Softmax(2)"), (("unfreeze", unfreeze),)
+    )
+    context = context_of(tmp_path, max_latency=limit)
+    sizes = [rung.architecture for rung in family_of(winner).ladder(winner, context.bounds)]
+    assert f"Resize({finished}) Softmax(2)" in map(str, sizes) and all(map(context.quick_enough, sizes))
+
+
+def test_frozen_has_one_meaning():
+    for text, family in (("Softmax(2)", "frozen"), ("Dense(8) Softmax(2)", "fine-tuned")):
+        trial = replace(trial_of("Pretrained(resnet18,3) " + text, unfreeze=0), decided={"unfreeze": 0})
+        assert trial.family == family_of(candidate_of(trial)).name == family
+
+
+def test_no_trial_takes_a_family_from_the_finalists(tmp_path):
+    frozen = [
+        (f"Resize(56,56) Pretrained({name}) Softmax(2)", 0, 200, 0.6) for name in ("mobilenetv3,4", "dinov2_small,12")
+    ]
+    finalists = standings_of(tmp_path, [(TWO_STAGES, 1, 500, 0.99), *frozen]).finalists()
+    assert finalists[0].id == 1 and len(finalists) == 3
+
+
+def test_the_forecast_is_the_posterior_of_a_linear_model():
+    """A prior of 0 with variance 4, and one result at log odds -2 with variance 1, give -1.6 with variance 0.8."""
+    priors, error = {"noise": (0, 1), "a": (0, 2), "b:": (3, 0.5)}, 0.5 / (1 + math.exp(2))
+    mean, root = Forecast([Observation({"a": 1}, error, 10**9)], 0.5, priors)([{"a": 1}, {"a": 2, "b:new": 1}])
+    assert mean == pytest.approx([-1.6, -0.2]) and root @ root.T == pytest.approx(np.array([[0.8, 1.6], [1.6, 3.45]]))
+    mean, root = Forecast([Observation({"a": 1}, None, 10**9)], 0.5, priors)([{"a": 1}])
+    assert (mean[0], root[0, 0] ** 2) == pytest.approx((0, 0.8))
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "balanced_accuracy"])
+def test_the_error_of_guessing_is_that_of_a_model_that_ignores_the_images(metric):
+    counts = np.array([600, 300, 100])
+    logits = np.tile(np.log(counts) * (metric == "accuracy"), (1000, 1))
+    merit = metrics.merit(logits, np.repeat([0, 1, 2], counts), metric)
+    assert guessing_error(counts, metric) == pytest.approx(1 - merit, abs=1e-3)
+
+
+def test_speed_follows_the_measurements_of_the_most_alike_trials():
+    costs, (seen, kin, other) = (
+        Costs(Machine(), 2, 0, 0),
+        (
+            replace(trial_of(text), macs=10**6)
+            for text in (TWO_STAGES, "Softmax(2)", "Pretrained(resnet18,3) Softmax(2)")
+        ),
+    )
+
+    def speeds():
+        return np.array([costs.images_per_second(t, Architecture.parse(t.architecture)) for t in (seen, kin, other)])
+
+    before = speeds()
+    costs.learn(replace(seen, result=Result("done", seconds=5, images_per_second=before[0] / 10)))
+    assert speeds() / before == pytest.approx([0.1, 0.1, 1], rel=0.05)
+
+
+@pytest.mark.parametrize(("seconds", "lanes"), [(5, 1), (20, 2), (600, 2)])
+def test_a_plan_fits_its_seconds_with_delivery(tmp_path, seconds, lanes):
+    results = [(TWO_STAGES, 1, 500, 0.8), ("Resize(56,56) Pretrained(dinov2_small,12) Softmax(2)", 0, 200, 0.8)]
+    standings = standings_of(tmp_path, results)
+    jobs = Finisher(standings, True).jobs(standings.finalists(), lanes, seconds)
+    plan = Portfolio(standings.forecast, jobs, [], False).best(lanes, seconds, 8)
+    delivery = sum(job.delivery for lane in plan.lanes for job, _ in lane)
+    assert 0 < max(sum(own for _, own in lane) for lane in plan.lanes) <= seconds - delivery + 1e-9
+
+
+def test_a_family_from_one_file_races_and_is_delivered(tmp_path, monkeypatch):
+    monkeypatch.setitem(FAMILIES, NearestMean.name, NearestMean())
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    images, labels = labelled()
+    # One step teaches the network from scratch next to nothing.
+    plan = {"find_epochs": 0.01, "finish_epochs": 0.01, "tune_ratio": 0, "promote": False}
+    options = {"trials": 2, "workers": 1, "pretrained": False, "progress": False, "recipe": {"rate": 1e-9}}
+    run = convsmith.search((images, labels), tmp_path, plan=plan, **options)
+    assert [trial["family"] for trial in run.show()["trials"]] == ["scratch", "nearest mean", "nearest mean"]
+    assert convsmith.load(tmp_path).predict(images) == list(map(str, labels))
+    assert "1 scratch, 1 nearest mean" in run.show()["story"][0]

@@ -17,6 +17,7 @@ from convsmith.core.trial import Fidelity, Result, Trial
 FORMAT_VERSION = 2
 DATABASE = "run.sqlite"
 PREDICTIONS = "predictions.npz"  # of the delivered model, on the test split or else the validation split
+STAGE_ENDS = "stage_ends"  # a fact: when and why each stage ended
 BACKBONE_DESCRIPTIONS = "backbone_descriptions"  # a fact
 TEACHER_FEATURES = "trials/lesson.npz"  # its arrays are the indices and the features
 # Format 1's names for the fields of a Fidelity.

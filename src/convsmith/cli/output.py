@@ -55,6 +55,8 @@ def exported(best: dict[str, Any], folder: Path) -> None:
 def overview(shown: dict[str, Any]) -> None:
     _lines([("Status", f"{shown['status']}, {len(shown['trials'])} trials in {duration(shown['seconds'])}")])
     _lines(result_lines(shown["best"]))
+    if shown["story"]:
+        print("", *shown["story"], sep="\n")
     front = [trial for trial in shown["trials"] if trial["id"] in shown["pareto"]]
     tables = {
         "Leaderboard": leaderboard(shown["trials"])[:10],

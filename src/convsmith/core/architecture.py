@@ -59,6 +59,10 @@ class Architecture:
     def is_transformer(self) -> bool:
         return bool(self.backbone and BACKBONES[self.backbone.name].patch)
 
+    def input_shape(self, shape: L.Shape) -> L.Shape:
+        """What its first real layer sees of images of this shape."""
+        return L.chain_cost(self.layers[:1], shape).shape if isinstance(self.layers[0], L.Resize) else shape
+
     def edited(self, edit: Callable[[L.Layer], L.Layer]) -> "Architecture":
         """A copy with `edit` applied to every layer that isn't a block."""
 

@@ -69,8 +69,8 @@ Metric = Literal["accuracy", "balanced_accuracy", "auc", "f1"]
 class Plan(Settings):
     """How the time is spent. Epochs that aren't given are sized to the budget."""
 
-    find_share: Share = 0.15  # of the budget, for short trials of many candidates
-    tune_share: Share = 0.08  # for longer trials of the best few; the finish gets the rest
+    find_share: Share | None = None  # of the budget, for short trials; by default while they are worth their time
+    tune_share: Share | None = None  # for longer trials of the best few; the finish gets the rest
     find_epochs: PositiveFloat | None = None  # of each trial in that stage; the budget still cuts it off
     tune_epochs: PositiveFloat | None = None
     finish_epochs: PositiveFloat | None = None

@@ -9,7 +9,6 @@ from convsmith.core.architecture import Architecture
 from convsmith.core.layers import Pretrained
 
 Stage = Literal["find", "tune", "finish"]
-Family = Literal["scratch", "frozen", "fine-tuned"]
 State = Literal["running", "done", "stopped", "failed"]
 
 
@@ -23,6 +22,7 @@ class Fidelity:
     val_images: int | None = None  # score on this many at most
     folds: int = 1
     threads: int = 1
+    sharing: int = 1  # trials on its card, itself included
     refit: bool = False
     patience: int = 0
     stop_hopeless: bool = False
@@ -60,6 +60,9 @@ class Trial:
     decided: dict[str, Any] = field(default_factory=dict)  # the part of the recipe that the search chose
     result: Result = Result()
     ended: float = 0.0  # on the run's clock
+    family: str = ""  # by default the built-in one, as in runs that didn't store it
+    reason: str = ""  # why the scheduler started it
+    planned_images: int = 0  # that it was expected to train on
 
     # What a strategy needs to be rebuilt after a resume.
     answers: dict[str, Any] | None = None
@@ -67,6 +70,10 @@ class Trial:
     repeats: list[int] = field(default_factory=list)
     asked_after: int = 0  # how many results had come in
     arrival: int = 0  # this result's place among them, from 1
+
+    def __post_init__(self) -> None:
+        if not self.family:
+            object.__setattr__(self, "family", _family_of_text(self.architecture, self.recipe.get("unfreeze", 1.0)))
 
     @property
     def merit(self) -> float:
@@ -85,13 +92,8 @@ class Trial:
                 views += [[*view, axis] for view in views]
         return views
 
-    @property
-    def family(self) -> Family:
-        """Scores from short training compare well only within a family."""
-        return _family_of_text(self.architecture, self.recipe.get("unfreeze", 1.0))
 
-
-def family_of(architecture: Architecture, unfreeze: float) -> Family:
+def builtin_family(architecture: Architecture, unfreeze: float) -> str:
     """Only a network whose one trained layer is the last can be fitted on features that are computed once."""
     if not architecture.backbone:
         return "scratch"
@@ -99,7 +101,7 @@ def family_of(architecture: Architecture, unfreeze: float) -> Family:
 
 
 @lru_cache(maxsize=4096)
-def _family_of_text(architecture: str, unfreeze: float) -> Family:
+def _family_of_text(architecture: str, unfreeze: float) -> str:
     if Pretrained.__name__ not in architecture:  # `show` asks this of every trial, and parsing is slow
         return "scratch"
-    return family_of(Architecture.parse(architecture), unfreeze)
+    return builtin_family(Architecture.parse(architecture), unfreeze)

@@ -94,6 +94,11 @@ class Member:
     scale: float = 1.0  # of its logits: its weight in the ensemble over its temperature
 
 
+def useful_threads(macs_a_step: float) -> int:
+    """With less than a billion multiply-adds each, threads spend their time waiting for each other."""
+    return 1 + int(macs_a_step // 10**9)
+
+
 def fewest_probe_images(classes: int) -> int:
     """A frozen backbone reads these even if the time has run out: with fewer, its score would be mostly chance."""
     return max(200, 5 * classes)

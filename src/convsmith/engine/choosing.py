@@ -63,8 +63,10 @@ def _loss_gap(first: Choice, second: Choice, context: PlanningContext) -> tuple[
     return float(gaps.sum()), float(gaps.std() * np.sqrt(count))
 
 
-def choose(history: TrialHistory, context: PlanningContext, excluded: Container[str] = ()) -> Choice | None:
-    """None if every network with weights has an `excluded` architecture."""
+def choose(
+    history: TrialHistory, context: PlanningContext, excluded: Container[str] = (), seconds: float | None = None
+) -> Choice | None:
+    """None if every network with weights has an `excluded` architecture. Further members must fit the `seconds`."""
 
     def best_first(trials: Iterable[Trial]) -> list[Trial]:
         usable = (trial for trial in trials if history.has_weights(trial) and trial.architecture not in excluded)
@@ -77,7 +79,8 @@ def choose(history: TrialHistory, context: PlanningContext, excluded: Container[
     choice = combined(finished[:1], history, context)
     for trial in finished[1 : 1 if context.limited else None]:
         params = sum(member.params for member in (*choice.trials, trial))
-        if len(choice.trials) < context.config.plan.ensemble and params < _MOST_PARAMS:
+        in_time = seconds is None or sum(map(context.costs.delivery, (*choice.trials, trial))) <= 1.25 * seconds
+        if len(choice.trials) < context.config.plan.ensemble and params < _MOST_PARAMS and in_time:
             wider = combined([*choice.trials, trial], history, context)
             gap, error = _loss_gap(wider, choice, context)
             flawless = _losses(choice, context).sum() < 1e-3

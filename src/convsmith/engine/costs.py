@@ -1,21 +1,26 @@
-"""How long things take on this machine, estimated from their multiply-adds."""
+"""How long things take on this machine: a first guess from multiply-adds, which each finished trial corrects."""
 
+import math
+from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from convsmith.core.architecture import Architecture
-from convsmith.core.backbones import BACKBONES
 from convsmith.core.layers import Conv
-from convsmith.core.trial import Trial
-from convsmith.core.work import Machine
+from convsmith.core.trial import Fidelity, Trial
+from convsmith.core.work import Machine, useful_threads
+from convsmith.families import FAMILIES
 
 _THREAD_EFFICIENCY = 0.85
-_LAYER_MACS = 1e5  # the fixed cost of a layer for each image, as multiply-adds
-_LAYER_SECONDS = 4e-6  # the same in ONNX Runtime
+_LAYER_SECONDS = 4e-6  # the fixed cost of a layer in ONNX Runtime
 _VALUE_SECONDS = 5e-9
+_MEMORY = 0.8  # a measurement's weight against the next one's: a machine's load changes
+_SHORTEST_MEASUREMENT = 0.2
 
 
-def speed_up(threads: int) -> float:
-    return float(threads**_THREAD_EFFICIENCY)
+def kind_of(architecture: Architecture) -> str:
+    """Networks of one kind run at a like share of the machine's speed."""
+    return architecture.backbone.name if architecture.backbone else ""
 
 
 @dataclass(frozen=True)
@@ -25,32 +30,53 @@ class Costs:
     test_images: int
     image_values: int  # each is scaled and resized, whatever the network
     latency_factors: dict[str, float] = field(default_factory=dict)  # measured over estimated, by kind of network
+    # For each group of trials, the weighted sum of the logs of measured over guessed speed, and the sum of weights.
+    _evidence: dict[Hashable, tuple[float, float]] = field(default_factory=lambda: defaultdict(lambda: (0.0, 0.0)))
 
-    def images_per_second(self, architecture: Architecture, macs: int, frozen: bool) -> float:
-        """Trained on, or if frozen turned into features, by one thread."""
-        if backbone := architecture.backbone:
-            return BACKBONES[backbone.name].efficiency * self.machine.inference_macs / macs / (1 if frozen else 4)
-        return self.machine.training_macs / (macs + _LAYER_MACS * len(list(architecture)))
+    def images_per_second(self, trial: Trial, architecture: Architecture) -> float:
+        """Each group's correction leans on that of the wider group until it has measurements of its own."""
+        correction = 0.0
+        for group in _groups(trial, architecture):
+            total, weight = self._evidence.get(group, (0.0, 0.0))
+            correction = (total + 0.3 * correction) / (weight + 0.3)
+        return self._guess(trial, architecture) * math.exp(correction)
 
-    @staticmethod
-    def kind_of(architecture: Architecture) -> str:
-        """Networks of one kind run at a like share of the machine's speed."""
-        return architecture.backbone.name if architecture.backbone else ""
+    def _guess(self, trial: Trial, architecture: Architecture) -> float:
+        fidelity: Fidelity = trial.fidelity
+        threads = min(fidelity.threads, useful_threads(trial.macs * trial.recipe["batch"]))
+        alone = FAMILIES[trial.family].images_per_second(architecture, trial.macs, self.machine)
+        return float(alone * threads**_THREAD_EFFICIENCY / fidelity.sharing)
+
+    def learn(self, trial: Trial) -> None:
+        result, architecture = trial.result, Architecture.parse(trial.architecture)
+        if not result.images_per_second or result.seconds < _SHORTEST_MEASUREMENT:
+            return
+        speed = result.images_per_second
+        if not FAMILIES[trial.family].iterative:  # its figure counts the loading too
+            speed = result.images / max(result.seconds - self.loading(trial, architecture), result.seconds / 2)
+        for group in _groups(trial, architecture):
+            total, weight = self._evidence[group]
+            ratio = math.log(speed / self._guess(trial, architecture))
+            self._evidence[group] = _MEMORY * total + ratio, _MEMORY * weight + 1
+
+    def loading(self, trial: Trial, architecture: Architecture) -> float:
+        """The seconds before its first image."""
+        return self.machine.python_slowness * (0.3 + trial.params * 1e-8 if architecture.backbone else 0.05)
 
     def latency(self, architecture: Architecture, macs: int, views: int = 1) -> float:
         """Seconds for one image on one thread, once exported."""
         layers = 60 if architecture.backbone else 5 + sum(isinstance(layer, Conv) for layer in architecture)
         arithmetic = views * macs / (0.75 * self.machine.export_macs)
         seconds = arithmetic + layers * _LAYER_SECONDS + self.image_values * _VALUE_SECONDS
-        return self.latency_factors.get(self.kind_of(architecture), 1.0) * seconds
+        return self.latency_factors.get(kind_of(architecture), 1.0) * seconds
 
     def correct_latency(self, architecture: Architecture, macs: int, measured: float) -> None:
-        kind = self.kind_of(architecture)
+        kind = kind_of(architecture)
         self.latency_factors[kind] = self.latency_factors.get(kind, 1.0) * measured / self.latency(architecture, macs)
 
-    def delivery(self, trial: Trial) -> float:
+    def delivery(self, trial: Trial, architecture: Architecture | None = None) -> float:
         """The seconds that a member adds to export, checking and testing."""
-        architecture = Architecture.parse(trial.architecture)
+        architecture = architecture or Architecture.parse(trial.architecture)
         tracing = 1.8 if architecture.backbone else 0.25 + 0.015 * len(list(architecture))
         latency = self.latency(architecture, trial.macs, len(trial.test_time_flips))
         return self.machine.python_slowness * (tracing + trial.params * 6.5e-8) + latency * (
@@ -61,3 +87,11 @@ class Costs:
     def closing(self) -> float:
         """The seconds that delivery and the report take whatever the model."""
         return 2.5 * self.machine.python_slowness
+
+
+def _groups(trial: Trial, architecture: Architecture) -> list[Hashable]:
+    """From the widest to the narrowest."""
+    kind = trial.family, kind_of(architecture)
+    size = *kind, round(math.log(trial.macs + 1, 4))
+    exact = trial.family, trial.architecture
+    return [trial.family, kind, size, exact, (*exact, trial.fidelity.threads, trial.fidelity.sharing)]

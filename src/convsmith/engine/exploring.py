@@ -1,19 +1,22 @@
-"""The find and tune stages: many short trainings, then longer ones for the promising."""
+"""The find and tune stages: short trainings of many candidates, then longer ones for the promising."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from convsmith.core.backbones import BACKBONES, DEFAULTS
 from convsmith.core.errors import InputError
 from convsmith.core.trial import Fidelity, Stage, Trial
 from convsmith.data.splits import FOLDS
-from convsmith.engine.context import PlanningContext, candidate_of, is_frozen
+from convsmith.engine.context import PlanningContext, candidate_of
 from convsmith.engine.dispatch import Dispatcher
-from convsmith.engine.pacing import pace_of, time_factor
+from convsmith.engine.finishing import Finisher
+from convsmith.engine.jobs import Job
+from convsmith.engine.parameters import FEWEST_IMAGES, MOST_STRETCH, MOST_VETOES
 from convsmith.engine.proposer import Proposer, as_proposed
-from convsmith.engine.recipes import usual_ranges
-from convsmith.engine.standings import contenders, symmetries, winners
+from convsmith.engine.schedulers import Judge, Scheduler
+from convsmith.engine.standings import Standings, symmetries
+from convsmith.families import FAMILIES
 from convsmith.spaces.base import Space
 from convsmith.spaces.limited import Limited
 from convsmith.spaces.networks import Candidate
@@ -21,181 +24,180 @@ from convsmith.spaces.pretrained import backbone_layers
 from convsmith.spaces.tuning import TuningSpace
 from convsmith.strategies.base import Strategy
 
-_FEWEST_IMAGES = 1200  # that a find trial must be able to train on, or it says nothing
-_FEWEST_FEATURES = 80  # a frozen backbone always reads 200, so it may take 2.5 times as long as the others
 _SMALL_VALIDATION = 300  # below this, the tune stage cross-validates if it can afford to
+_OUT_OF_TIME, _COUNTED = "its share of the time was used", "it had its number of trials"
+_NOTHING_WORTH_IT = "no further trial was expected to gain as much as its time would in the finish"
+_NOTHING_LEFT = "no candidate was left"
 
 
+def time_factor(cost: float) -> float:
+    """Speed counts for less in a long training than in a short one, so a costlier network's trial is longer."""
+    return min(max(math.sqrt(cost), 0.5), 1.7)
+
+
+@dataclass
 class Explorer:
-    def __init__(
-        self,
-        context: PlanningContext,
-        dispatcher: Dispatcher,
-        space: Space[Candidate],
-        strategy: type[Strategy],
-        began: float,
-    ) -> None:
-        """`began` is when this round's first trial could start."""
-        self.context, self.dispatcher = context, dispatcher
-        self.history, self.round = dispatcher.history, dispatcher.round
-        self._space, self._strategy, self._began = space, strategy, began
-        self.pace = pace_of(context, self.round, began)
+    """Each stage returns why it ended."""
 
-    def _fidelity(self, epochs: float | None, seconds: float, alone: bool = False) -> Fidelity:
-        context = self.context
-        fidelity = Fidelity(
-            epochs or max(40, 8000 / context.train_images),
-            threads=context.most_threads if alone else context.threads,
-            stop_hopeless=context.config.plan.stop_hopeless,
-        )
-        if epochs:
-            return fidelity
-        # Scoring costs a third as much as training, and may take a fifth of the time.
-        val_images = max(100, 3 * context.data.problem.classes, round(0.6 * seconds * context.usual_speed))
-        return replace(fidelity, seconds=seconds, val_images=val_images)
+    context: PlanningContext
+    dispatcher: Dispatcher
+    scheduler: Scheduler
+    strategy: type[Strategy]
+    finisher: Callable[[], Finisher]
 
-    def _trial(self, stage: Stage, candidate: Candidate, fidelity: Fidelity, allowed: Sequence[str] = ()) -> Trial:
-        context = self.context
-        if fidelity.seconds and not candidate.architecture.backbone:
-            cost = context.usual_speed / context.images_per_second(candidate, context.threads)
-            fidelity = replace(fidelity, seconds=fidelity.seconds * time_factor(cost))
-        return context.trial(stage, candidate, fidelity, allowed)
-
-    def _affordable(self, candidate: Candidate, fidelity: Fidelity) -> bool:
-        context = self.context
-        if self._is_cheapest_of_own_backbone(candidate):
-            return True
-        if self.round.end is not None:  # it can't be stopped sooner, so it may take no more than this of what is left
-            left = max(self.round.end - self.dispatcher.clock() - context.costs.closing, 0)
-            if context.least_seconds(candidate, fidelity) > max(left / 3, 1):
-                return False
-        if context.config.plan.find_epochs:
-            return True
-        images = self.pace.find_seconds * context.images_per_second(candidate, context.threads)
-        if candidate.architecture.backbone:
-            return images >= min(
-                _FEWEST_FEATURES if is_frozen(candidate) else _FEWEST_IMAGES / 2, len(context.data.rows)
-            )
-        return images >= min(_FEWEST_IMAGES, self.pace.find_seconds * context.usual_speed / 3)
-
-    def _is_cheapest_of_own_backbone(self, candidate: Candidate) -> bool:
-        """The user asked for it, so it gets one trial however slow it is."""
-        layer, shape = candidate.architecture.backbone, self.context.data.problem.shape
-        if not layer or layer.name in DEFAULTS or not is_frozen(candidate):
-            return False
-        cheapest = backbone_layers(shape, layer.name, layer.depth, BACKBONES[layer.name].sides[0])
-        return candidate.architecture.layers[:-1] == cheapest
-
-    def _fits(self, candidate: Candidate) -> bool:
-        return self.context.within_limits(candidate.architecture)
-
-    def _progress(self, stage: Stage, count: int | None, start: float, end: float | None) -> float:
-        by_count = len(self.history.of(stage, self.round.number)) / count if count else 0.0
-        by_clock = (self.dispatcher.clock() - start) / max(end - start, 1e-9) if end is not None else 0.0
-        return max(by_count, by_clock)
-
-    def find(self) -> None:
-        config, number = self.context.config, self.round.number
-        alone = bool(config.architecture) and self.context.timed  # the one candidate may have every core
-        thrifty, fidelity = True, self._fidelity(config.plan.find_epochs, self.pace.find_seconds, alone)
+    def find(self, whole: Space[Candidate]) -> str:
+        context, scheduler, history = self.context, self.scheduler, self.dispatcher.history
+        thrifty = True
         space = Limited(
-            self._space,
-            lambda candidate: self._fits(candidate) and (not thrifty or self._affordable(candidate, fidelity)),
+            whole, lambda found: context.within_limits(found.architecture) and (not thrifty or self._affordable(found))
         )
-        proposer = Proposer(self._strategy(space, config), self.history.of("find"))
-        started = len(self.history.of("find", number))
-        earlier = len(proposer.strategy.proposed) - started
+        proposer = Proposer(self.strategy(space, context.config), history.of("find"))
+        strategy = proposer.strategy
+        extended = len(strategy.proposed) > len(history.of("find", scheduler.round.number))
 
-        def next_trial() -> Trial | None:
-            nonlocal started, thrifty
-            by_clock = self._progress("find", None, self._began, self.pace.find_end)
-            progress = max(by_clock, started / self.round.trials if self.round.trials else 0)
-            if (started or earlier) and (
-                progress >= 1 or self._too_late(self.pace.find_end, fidelity) or self._decided()
-            ):
-                return None
+        def propose(progress: float) -> Trial | None:
+            nonlocal thrifty
             # An extension goes on from where the schedule ended, and doesn't explore afresh.
-            progress = 1.0 if earlier else min(progress, 1.0)
-            if (proposal := proposer.strategy.ask(progress)) is None and thrifty:
+            progress = 1.0 if extended else progress
+            trial = self._ask("find", strategy, progress)
+            if trial is None and thrifty and (scheduler.count("find") or not strategy.proposed):
                 thrifty = False  # a slow candidate is better than none
-                proposal = (
-                    proposer.strategy.ask(progress) if self.round.trials or not proposer.strategy.proposed else None
-                )
-            if proposal is None:
-                return None
-            started += 1
-            return as_proposed(self._trial("find", proposal.point.candidate, fidelity), proposal)
+                trial = self._ask("find", strategy, progress)
+            return trial
 
-        self.dispatcher.run("find", next_trial, self._cut_off(self.pace.find_end, fidelity), proposer.tell)
-        if greedy := proposer.strategy.greedy():
-            self.history.store.set(greedy=str(greedy.candidate.architecture))
-        if not self.history.of("find"):
+        reason = self._run("find", scheduler.began, propose, proposer)
+        if greedy := strategy.greedy():
+            history.store.set(greedy=str(greedy.candidate.architecture))
+        if not history.of("find"):
             raise InputError("no network of this space is within --max-params and --max-latency")
+        return reason
 
-    def _cut_off(self, end: float | None, fidelity: Fidelity) -> float | None:
-        return end and end + 0.5 * (fidelity.seconds or 0)
-
-    def _too_late(self, end: float | None, fidelity: Fidelity) -> bool:
-        return end is not None and self.dispatcher.clock() + 0.4 * (fidelity.seconds or 0) > end
-
-    def _decided(self) -> bool:
-        """Frozen features far ahead of all else gain more from the time than the search would."""
-        if self.round.trials or self.context.limited or not {"frozen", "scratch"} <= self.history.leaders.keys():
-            return False
-        return [trial.family for trial in contenders(self.history)] == ["frozen"] and self.pace.find_seconds < 10
-
-    def tune(self) -> None:
-        context, config, number = self.context, self.context.config, self.round.number
-        leaders = [trial for trial in contenders(self.history) if trial.family != "frozen"]
-        if not leaders or not (tunes := self.pace.tunes or (config.tune and config.plan.tune_share and 4)):
-            return
-        fidelity = self._fidelity(config.plan.tune_epochs, self.pace.tune_seconds)
-        if context.val_images < _SMALL_VALIDATION and config.plan.smooth_score and not config.plan.tune_epochs:
-            affordable = self.pace.tune_seconds * context.usual_speed / (20 * context.train_images)
-            fidelity = replace(fidelity, folds=int(min(max(affordable, 1), FOLDS)))
-        allowed = symmetries(self.history)
-        promoted = self._promising(leaders, tunes) if config.plan.promote else []
-        done = {trial.parent for trial in self.history.of("tune", number) if trial.answers is None}
-        waiting = [trial for trial in promoted if trial.id not in done]
-        winner = leaders[0]
-        ranges = config.tune or usual_ranges(winner.recipe, winner.family != "scratch")
+    def tune(self) -> str | None:
+        context, scheduler, history = self.context, self.scheduler, self.dispatcher.history
+        config, earlier = context.config, history.of("tune", scheduler.round.number)
+        ranked = Standings(context, history, only="find").finalists()
+        finalists = [trial for trial in ranked if FAMILIES[trial.family].iterative]
+        if not finalists or scheduler.count("tune") == 0:
+            return None
+        # A resumed stage goes on with the network that it began to vary.
+        varied = [history.trials[trial.parent] for trial in earlier if trial.answers is not None and trial.parent]
+        winner = (varied or finalists)[0]
+        most = 1 if config.tune else max(2, math.ceil(2 / 3 * (scheduler.count("tune") or len(finalists))))
+        done = {trial.parent for trial in earlier if trial.answers is None}
+        waiting = [trial for trial in finalists[:most] if trial.id not in done] if config.plan.promote else []
+        ranges = config.tune or FAMILIES[winner.family].tuning_ranges(winner.recipe)
         if config.architecture:  # the user fixed the network, so only its training is tuned
             ranges = {name: options for name, options in ranges.items() if name in winner.recipe}
         space = Limited(
-            TuningSpace(candidate_of(winner), ranges), lambda c: context.valid(c.architecture) and self._fits(c)
+            TuningSpace(candidate_of(winner), ranges), lambda found: context.bounds.allow(found.architecture)
         )
-        proposer = Proposer(self._strategy(space, config), self.history.of("tune", number))
-        start = min(self.pace.find_end or 0, self.dispatcher.clock())
-        end = None if self.pace.tune_span is None else start + self.pace.tune_span
+        proposer = Proposer(self.strategy(space, config), earlier)
+
+        def propose(progress: float) -> Trial | None:
+            judge = self._judge()
+            offers = [(*judge(*(sized := self._sized("tune", candidate_of(t), t.id))), sized, t) for t in waiting]
+            if offers and (best := max(offers, key=lambda offer: offer[0]))[0] >= 1:
+                _, reason, (job, seconds), parent = best
+                waiting.remove(parent)
+                return self._trial(job, seconds, reason)
+            return self._ask("tune", proposer.strategy, progress, winner.id, judge)
+
+        return self._run("tune", self.dispatcher.clock(), propose, proposer)
+
+    def _run(self, stage: Stage, start: float, propose: Callable[[float], Trial | None], proposer: Proposer) -> str:
+        scheduler, history, clock = self.scheduler, self.dispatcher.history, self.dispatcher.clock
+        end, count = scheduler.end(stage, start), scheduler.count(stage)
+        length = 0 if self._epochs(stage) else scheduler.seconds(stage)
+        started, reason, refused_at = len(history.of(stage, scheduler.round.number)), _NOTHING_LEFT, -1
 
         def next_trial() -> Trial | None:
-            progress = self._progress("tune", None if fidelity.seconds and context.timed else tunes, start, end)
-            if progress >= 1 or self._too_late(end, fidelity):
+            nonlocal started, reason, refused_at
+            if refused_at == history.results:  # nothing has been learned since
                 return None
-            if waiting:
-                parent = waiting.pop(0)
-                return replace(self._trial("tune", candidate_of(parent), fidelity, allowed), parent=parent.id)
-            if proposal := proposer.strategy.ask(progress):
-                trial = self._trial("tune", proposal.point.candidate, fidelity, allowed)
-                return as_proposed(replace(trial, parent=winner.id), proposal)
-            return None
+            by_clock = 0.0 if end is None else (clock() - start) / max(end - start, 1e-9)
+            trial, reason = None, _NOTHING_WORTH_IT if scheduler.vetoes else _NOTHING_LEFT
+            if count and started >= count:
+                reason = _COUNTED
+            elif history.trials and end is not None and clock() + 0.4 * length > end:
+                reason = _OUT_OF_TIME
+            else:
+                trial = propose(min(max(by_clock, started / count if count else 0), 1.0))
+            started, refused_at = (started + 1, -1) if trial else (started, history.results)
+            return trial
 
-        self.dispatcher.run("tune", next_trial, self._cut_off(end, fidelity), proposer.tell)
+        self.dispatcher.run(stage, next_trial, end and end + 0.5 * length, proposer.tell)
+        return reason
 
-    def _promising(self, leaders: list[Trial], tunes: int) -> list[Trial]:
-        """Each family's best, then the first strong start, which short training tends to undersell, then the rest."""
-        families = {trial.family for trial in leaders}
-        found = [trial for trial in self.history.of("find") if trial.scored and trial.family in families]
-        start = [first] if (first := self.start) and first.family in families else []
-        ordered = {trial.id: trial for trial in leaders + start + sorted(found, key=lambda trial: -trial.merit)}
-        count = 1 if self.context.config.tune else max(2, math.ceil(tunes * 2 / 3))
-        return list(ordered.values())[:count]
+    def _judge(self) -> Judge:
+        scheduler = self.scheduler
+        if not any(trial.result.state != "failed" for trial in self.dispatcher.history.trials.values()):
+            return lambda job, seconds: (1.0, "It is the first.")
+        return scheduler.judge(self.finisher, self.dispatcher.clock())
 
-    @property
-    def start(self) -> Trial | None:
-        """The trial of the space's first strong start."""
-        first = self.history.of("find")[0]
-        return first if self._space.starts() and self._strategy.uses_starts and first.scored else None
+    def _ask(
+        self, stage: Stage, strategy: Strategy, progress: float, parent: int | None = None, judge: Judge | None = None
+    ) -> Trial | None:
+        verdict, accepted = judge or self._judge(), list[Trial]()
 
-    def winners(self) -> list[Trial]:
-        return winners(self.history, self.round.number, self.context.config.plan.promote, self.start)
+        def worthwhile(candidate: Candidate) -> bool:
+            job, seconds = self._sized(stage, candidate, parent)
+            worth, reason = (1.0, "Its backbone was asked for.") if self._asked_for(job) else verdict(job, seconds)
+            accepted.extend([self._trial(job, seconds, reason)] if worth >= 1 else [])
+            return worth >= 1
+
+        proposal = strategy.ask(progress, worthwhile, MOST_VETOES)
+        return as_proposed(accepted[-1], proposal) if proposal else None
+
+    def _epochs(self, stage: Stage) -> float | None:
+        plan = self.context.config.plan
+        return plan.find_epochs if stage == "find" else plan.tune_epochs
+
+    def _sized(self, stage: Stage, candidate: Candidate, parent: int | None = None) -> tuple[Job, float]:
+        context, plan = self.context, self.context.config.plan
+        seconds, speed = self.scheduler.seconds(stage), self.scheduler.usual_speed
+        alone = stage == "find" and context.config.architecture and context.timed  # it may have every core
+        fidelity = Fidelity(
+            self._epochs(stage) or max(40, 8000 / context.train_images), stop_hopeless=plan.stop_hopeless
+        )
+        if not self._epochs(stage):
+            # Scoring costs a third as much as training, and may take a fifth of the time.
+            val_images = max(100, 3 * context.data.problem.classes, round(0.6 * seconds * speed))
+            validating = stage == "tune" and context.val_images < _SMALL_VALIDATION and plan.smooth_score
+            folds = int(min(max(seconds * speed / (20 * context.train_images), 1), FOLDS)) if validating else 1
+            fidelity = replace(fidelity, val_images=val_images, folds=folds)
+        allowed = symmetries(self.dispatcher.history) if stage == "tune" else ()
+        job = Job(context, stage, candidate, context.among(1 if alone else context.workers, fidelity), allowed, parent)
+        usual = seconds if candidate.architecture.backbone else seconds * time_factor(speed / job.speed)
+        return job, min(max(usual, job.seconds_for(FEWEST_IMAGES)), MOST_STRETCH * seconds)
+
+    def _trial(self, job: Job, seconds: float, reason: str) -> Trial:
+        return job.trial(None if self._epochs(job.sketch.stage) else seconds, reason)
+
+    def _affordable(self, candidate: Candidate) -> bool:
+        context, end = self.context, self.scheduler.round.end
+        if self._epochs("find") and end is None:
+            return True
+        job, seconds = self._sized("find", candidate)
+        if self._asked_for(job):
+            return True
+        if end is not None:  # it can't be stopped sooner, so it may take no more than this of what is left
+            left = max(end - self.dispatcher.clock() - context.costs.closing, 0)
+            if job.least_seconds > max(left / 3, 1):
+                return False
+        if self.scheduler.vetoes or self._epochs("find") or job.speed >= self.scheduler.usual_speed / 3:
+            return True
+        return (
+            job.seconds_for(min(FEWEST_IMAGES, len(context.data.rows)) if job.family.iterative else 0)
+            <= seconds
+            >= job.least_seconds
+        )
+
+    def _asked_for(self, job: Job) -> bool:
+        """The cheapest use of the user's own backbone gets one trial, however slow or unpromising."""
+        layer, shape = job.candidate.architecture.backbone, self.context.data.problem.shape
+        if not layer or layer.name in DEFAULTS or job.family.iterative:
+            return False
+        if any(layer.name in trial.architecture for trial in self.dispatcher.history.trials.values()):
+            return False
+        cheapest = backbone_layers(shape, layer.name, layer.depth, BACKBONES[layer.name].sides[0])
+        return job.candidate.architecture.layers[:-1] == cheapest

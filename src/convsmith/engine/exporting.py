@@ -9,6 +9,7 @@ from convsmith.core.architecture import Architecture
 from convsmith.core.errors import RunError
 from convsmith.core.work import Member
 from convsmith.engine.context import PlanningContext
+from convsmith.engine.costs import kind_of
 from convsmith.engine.dispatch import Dispatcher
 from convsmith.spaces.base import Space
 from convsmith.spaces.limited import Limited
@@ -61,5 +62,5 @@ class Exporter:
         near = Limited(space, lambda candidate: context.quick_enough(candidate.architecture, _WORTH_TIMING))
         starts = [candidate for start in near.starts() if near.allows(candidate := space.complete(start).candidate)]
         for architecture, _ in starts or [space.complete({}).candidate]:
-            if context.measured.kind_of(architecture) not in factors:
+            if kind_of(architecture) not in factors:
                 self.measure(architecture, "read")

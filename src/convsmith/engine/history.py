@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -12,8 +13,9 @@ from convsmith.store import TEACHER_FEATURES, Store, write_atomically
 
 
 class TrialHistory:
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, store: Store, learn: Callable[[Trial], None] = lambda _: None) -> None:
+        """`learn` is told every trial in the order in which they ended, those of earlier invocations too."""
+        self.store, self._learn = store, learn
         self.trials = {trial.id: trial for trial in store.trials()}
         self.results = sum(trial.result.state != "running" for trial in self.trials.values())
         self.leaders: dict[str, Trial] = {}  # the best of each family in find and tune; their weights are kept
@@ -59,6 +61,7 @@ class TrialHistory:
 
     def _rank(self, trial: Trial) -> Trial | None:
         """Returns the leader that this trial displaces."""
+        self._learn(trial)
         if trial.scored and (self.best is None or trial.merit > self.best.merit):
             self.best = trial
         if trial.stage == "finish" or trial.merit <= self.record_to_beat(trial):

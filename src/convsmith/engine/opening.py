@@ -55,7 +55,7 @@ def opened(
         context = PlanningContext(
             config, store.get("metric"), data, costs, backbones, *workers, current.budget is not None
         )
-        history = TrialHistory(store)
+        history = TrialHistory(store, costs.learn)
         dispatcher = Dispatcher(
             history,
             resources.trainers,

@@ -5,6 +5,7 @@ from typing import Any
 
 from convsmith.core.config import DEFAULT_BUDGET, Config, checked
 from convsmith.core.errors import InputError, suggestion
+from convsmith.engine.parameters import FIXED_SHARE, fixed_share
 from convsmith.spaces import SPACE_NAMES
 from convsmith.spaces.tuning import check_ranges
 from convsmith.strategies import STRATEGIES
@@ -104,7 +105,7 @@ def configure(options: Mapping[str, Any]) -> Config:
         raise InputError("--backbone joins the spaces auto and pretrained only")
     if config.space == "pretrained" and not (config.pretrained or config.backbone):
         raise InputError("--space pretrained and --no-pretrained contradict each other")
-    if config.plan.find_share + config.plan.tune_share >= 1:
+    if sum(fixed_share(config.plan, stage) for stage in FIXED_SHARE) >= 1:
         raise InputError("plan.find_share and plan.tune_share must leave some time for the finish")
     check_ranges(config.tune or {})
     return config

@@ -1,53 +1,23 @@
-"""What the trials so far say: which families are still in the race, and each one's winner."""
+"""What the trials so far say: the forecast, the best designs, and the data's symmetries."""
 
-import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from functools import cached_property
 
-from convsmith.core.architecture import Architecture
-from convsmith.core.trial import Trial
-from convsmith.engine.costs import Costs
-from convsmith.engine.dispatch import every_trial_failed
+import numpy as np
+
+from convsmith.core.trial import Stage, Trial
+from convsmith.engine.context import PlanningContext, candidate_of
+from convsmith.engine.costs import kind_of
+from convsmith.engine.forecast import Forecast, Observation, guessing_error
 from convsmith.engine.history import TrialHistory
+from convsmith.engine.jobs import features_of
+from convsmith.engine.parameters import FINALISTS
+from convsmith.families import FAMILIES
+from convsmith.families.base import Features
+from convsmith.spaces.networks import Candidate
 
-_CONTENDING = 1.6  # a family stays in the race while its error is within this factor of the best
-_STILL_CONTENDING = 1.25
-
-
-def _is_frozen_transformer(trial: Trial) -> bool:
-    return trial.family == "frozen" and Architecture.parse(trial.architecture).is_transformer
-
-
-def _outlook(trial: Trial) -> float:
-    """Its error, discounted for a frozen transformer: short trials starve it, and it gains most from the finish."""
-    return (1 - trial.merit) * (0.6 if _is_frozen_transformer(trial) else 1)
-
-
-def _cautious_error(trial: Trial) -> float:
-    """One standard error worse than it scored, so that luck on a few images doesn't end the race."""
-    error = min(max(1 - trial.merit, 0.0), 1.0)
-    return error + math.sqrt(error * (1 - error) / max(trial.result.scored_on, 1))
-
-
-def contenders(history: TrialHistory) -> list[Trial]:
-    """The best find trial of each family that may still win, best first."""
-    scored = [trial for trial in history.of("find") if trial.scored]
-    if not scored:
-        raise every_trial_failed(history)
-    best: dict[str, Trial] = {}
-    for trial in sorted(scored, key=_outlook):
-        best.setdefault(trial.family, trial)
-    # By a family's best score, so that no further trial can put it out of the race.
-    bar = _CONTENDING * min(map(_cautious_error, scored)) + 0.01
-    close = {trial.family for trial in scored if 1 - trial.merit <= bar}
-    return sorted((trial for trial in best.values() if trial.family in close), key=lambda trial: -trial.merit)
-
-
-def runners_up(history: TrialHistory) -> list[Trial]:
-    """The best find trial of each backbone and from scratch, best first. Last, the one with the least arithmetic."""
-    scored = sorted((trial for trial in history.of("find") if trial.scored), key=lambda trial: -trial.merit)
-    best: dict[object, Trial] = {}
-    for trial in scored:
-        best.setdefault(Costs.kind_of(Architecture.parse(trial.architecture)), trial)
-    return list({trial.id: trial for trial in [*best.values(), min(scored, key=lambda trial: trial.macs)]}.values())
+_MOST_OBSERVED = 40  # of each family's best, and of its latest: the forecast's cost grows with the cube
 
 
 def symmetries(history: TrialHistory) -> list[str]:
@@ -56,37 +26,71 @@ def symmetries(history: TrialHistory) -> list[str]:
     return (max(checked, key=lambda trial: trial.merit).result.symmetries or []) if checked else []
 
 
-def winners(history: TrialHistory, round: int, promoted: bool, start: Trial | None) -> list[Trial]:
-    """What each contending family should finish, best first. Longer training outranks shorter.
+class Standings:
+    """A snapshot. It depends on the trials alone, so a resumed run sees what the stopped one saw."""
 
-    `start` is known to be strong on most data, so it keeps its place unless beaten by more than a standard error.
-    """
+    def __init__(self, context: PlanningContext, history: TrialHistory, only: Stage | None = None) -> None:
+        self.context, self.history, self.symmetries = context, history, symmetries(history)
+        by_family = defaultdict(list)
+        for trial in history.trials.values():
+            if (trial.scored or trial.result.state == "running") and only in (None, trial.stage):
+                by_family[trial.family].append(trial)
+        kept = {
+            trial.id: trial
+            for trials in by_family.values()
+            for trial in sorted(trials, key=lambda trial: trial.merit)[-_MOST_OBSERVED:] + trials[-_MOST_OBSERVED:]
+        }
+        self.trials = [kept[key] for key in sorted(kept)]
+        self.candidates = {trial.id: candidate_of(trial) for trial in self.trials}
 
-    def error(trial: Trial) -> float:
-        return 1 - trial.merit if start is None or trial.architecture == start.architecture else _cautious_error(trial)
+    def features(self, trial: Trial) -> Features:
+        """Of a trial that has ended or is running."""
+        context, result, iterative = self.context, trial.result, FAMILIES[trial.family].iterative
+        images: float = result.images - result.scored_on * (not iterative)
+        if not trial.scored:
+            images = trial.planned_images
+        if (earlier := self.history.trials.get(trial.fidelity.warm_start or 0)) is not None:
+            images += earlier.result.images
+        features = features_of(context, trial.family, self.candidates.get(trial.id) or candidate_of(trial), images)
+        return features | ({f"run:{trial.id}": 1.0} if trial.stage == "finish" else {})
 
-    tuned = [trial for trial in history.of("tune", round) if trial.scored]
-    chosen = []
-    for leader in contenders(history):
-        rivals = [trial for trial in tuned if trial.family == leader.family]
-        if not rivals or not promoted:
-            rivals += [leader, start] if start and start.family == leader.family else [leader]
-        chosen.append(min(rivals, key=error))
-    # After longer training a family has less excuse for being behind.
-    bar = _STILL_CONTENDING * min(map(_cautious_error, chosen)) + 0.01
-    close = {trial.family for trial in [*history.of("find"), *tuned] if 1 - trial.merit <= bar}
-    return [trial for trial in chosen if trial.stage == "find" or trial.family in close] or chosen
+    @cached_property
+    def forecast(self) -> Forecast:
+        context = self.context
+        observations = [
+            Observation(
+                self.features(trial),
+                1 - trial.merit if trial.scored else None,
+                trial.result.scored_on or min(trial.fidelity.val_images or context.val_images, context.val_images),
+            )
+            for trial in self.trials
+        ]
+        return Forecast(observations, guessing_error(np.bincount(context.data.labels), context.metric))
 
+    def percent(self, log_error: float) -> str:
+        """A forecast as the merit that users see."""
+        return f"{1 - self.forecast.ceiling * np.exp(log_error):.1%}"
 
-def front_runners(winners: list[Trial]) -> list[Trial]:
-    """Those that may yet turn out the best, without those that could only add to an ensemble."""
-    return [trial for trial in winners if _outlook(trial) <= min(map(_cautious_error, winners))] or winners
+    def finalists(self, running_too: bool = False) -> list[Trial]:
+        """The designs that would do best if all of their family were trained alike, best first.
 
+        A plan that promotes nothing ranks them by their scores as they are, as the papers do.
+        """
+        if not self.context.config.plan.promote:
+            tried_once = (trial for trial in self.trials if trial.stage != "finish" and (trial.scored or running_too))
+            return list(self._few_of_each(sorted(tried_once, key=lambda trial: -trial.merit)))
+        tried: dict[Candidate, Trial] = {}
+        for trial in self.trials:
+            if trial.stage != "finish" and (trial.scored or running_too):
+                tried[self.candidates[trial.id]] = trial
+        plenty = 20 * self.context.train_images
+        means, _ = self.forecast([features_of(self.context, t.family, found, plenty) for found, t in tried.items()])
+        ranked = [trial for _, trial in sorted(zip(means, tried.values(), strict=True), key=lambda pair: pair[0])]
+        return list(self._few_of_each(ranked))
 
-def spares(history: TrialHistory, winners: list[Trial]) -> list[Trial]:
-    """Out of the race, perhaps by bad luck, and worth the time that frozen features can't use."""
-    transformers = [trial for trial in history.of("find") if trial.scored and _is_frozen_transformer(trial)]
-    if any(map(_is_frozen_transformer, winners)):
-        transformers = []
-    best = sorted(transformers, key=lambda trial: -trial.merit)[:1]
-    return best + [trial for family, trial in history.leaders.items() if family == "scratch"]
+    def _few_of_each(self, ranked: Iterable[Trial]) -> Iterable[Trial]:
+        counts: dict[Hashable, int] = defaultdict(int)
+        for trial in ranked:
+            counts[group := (trial.family, kind_of(self.candidates[trial.id].architecture))] += 1
+            if counts[group] <= FINALISTS:
+                yield trial

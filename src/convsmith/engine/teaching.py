@@ -1,19 +1,22 @@
 """Under a limit, a large pretrained network that can't be delivered may still teach the small one."""
 
 import io
+from dataclasses import replace
 
 import numpy as np
 
 from convsmith.core.backbones import TEACHERS
 from convsmith.core.trial import Fidelity, Trial
-from convsmith.engine.context import PlanningContext, candidate_of
+from convsmith.engine.context import PlanningContext
 from convsmith.engine.dispatch import Dispatcher
-from convsmith.engine.sizing import ladder, largest_probe
+from convsmith.engine.jobs import Job
+from convsmith.engine.parameters import TEACHER_SHARE
+from convsmith.families import family_of
+from convsmith.families.base import Bounds
 from convsmith.spaces.pretrained import PretrainedSpace
 from convsmith.store import TEACHER_FEATURES, write_atomically
 from convsmith.workers.tasks import Task, TaskError
 
-_SHARE = 0.15  # of the finish's time
 _LEAST_SIDE = 98
 _LEAST_COVER = 0.3  # of the images
 
@@ -22,12 +25,18 @@ def teacher_for(context: PlanningContext, seconds: float) -> Trial | None:
     """The largest that can look at every image in its share of the seconds, or a small one that sees enough."""
     if TEACHERS[0] not in context.backbones:
         return None
-    images, threads = len(context.data.rows), context.most_threads
-    rungs = ladder(context, PretrainedSpace(context.data.problem, TEACHERS[:1]).complete({}).candidate, _LEAST_SIDE)
-    if _SHARE * seconds * context.images_per_second(rungs[0], threads) < _LEAST_COVER * images:
+    problem, images, seconds = context.data.problem, len(context.data.rows), TEACHER_SHARE * seconds
+    least = PretrainedSpace(problem, TEACHERS[:1]).complete({f"{TEACHERS[0]}.resolution": _LEAST_SIDE}).candidate
+    ladder = family_of(least).ladder(least, Bounds(problem, images, context.backbones))
+    sharp = [rung for rung in ladder if rung.architecture.input_shape(problem.shape).area >= 0.9 * _LEAST_SIDE**2]
+    fidelity = context.among(1, Fidelity(2))
+    jobs = [Job(context, "finish", rung, fidelity) for rung in sharp or [least]]
+    if jobs[0].seconds_for(_LEAST_COVER * images) > seconds:
         return None
-    probe = largest_probe(context, rungs, _SHARE * seconds, Fidelity(1, threads=threads), images)
-    return context.trial("finish", candidate_of(probe), probe.fidelity)
+    job = [jobs[0], *(job for job in jobs if job.most_seconds <= seconds)][-1]
+    trial = job.trial(seconds, "It teaches the small network.")
+    val_images = max(3 * problem.classes, 300, round(job.images_in(seconds) / 6))
+    return replace(trial, fidelity=replace(trial.fidelity, val_images=val_images))
 
 
 def worth_distilling(context: PlanningContext, dispatcher: Dispatcher, student: Trial, seconds: float) -> bool:

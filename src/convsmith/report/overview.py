@@ -3,7 +3,8 @@
 from typing import Any
 
 from convsmith.core.trial import Trial
-from convsmith.store import Store
+from convsmith.report.story import story
+from convsmith.store import STAGE_ENDS, Store
 
 _STAGE_ORDER = {"finish": 0, "tune": 1, "find": 2}
 
@@ -24,6 +25,7 @@ def _row(trial: Trial) -> dict[str, Any]:
         "family": trial.family,
         "parent": trial.parent,
         "answers": trial.answers,
+        "reason": trial.reason,
     }
     return row | {
         key: value for key, value in (("epsilon", trial.epsilon), ("error", result.error)) if value is not None
@@ -49,7 +51,8 @@ def pareto_front(trials: list[dict[str, Any]]) -> list[int]:
 def overview(store: Store, status: str | None = None) -> dict[str, Any]:
     status = status or store.status
     # A finished run's only open trial is that of an export that was stopped.
-    trials = [_row(trial) for trial in store.trials() if status != "finished" or trial.result.state != "running"]
+    stored = [trial for trial in store.trials() if status != "finished" or trial.result.state != "running"]
+    trials = list(map(_row, stored))
     return {
         "status": status,
         "classes": store.get("classes", []),
@@ -57,6 +60,7 @@ def overview(store: Store, status: str | None = None) -> dict[str, Any]:
         "seconds": round(store.get("clock", 0.0), 1),
         "overran": store.get("overran"),
         "trials": trials,
+        "story": story(stored, store.get(STAGE_ENDS, [])),
         "pareto": pareto_front(trials),
         "greedy": store.get("greedy"),
         "best": store.get("delivered"),

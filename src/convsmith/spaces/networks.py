@@ -22,6 +22,8 @@ class NetworkSpace(Space[Candidate]):
     `problem` has the images' shape and the number of classes, and `settings` is the config's `layers` section.
     """
 
+    leading_starts = 1  # of its starts, those that go before other spaces' later ones
+
     def __init__(self, problem: Problem, settings: Layers | None = None) -> None:
         self.problem, self.settings = problem, settings or Layers()
 

@@ -1,4 +1,4 @@
-"""Pretrained networks as a space, and the race between them and networks made from scratch."""
+"""Pretrained networks as a space."""
 
 from collections.abc import Mapping, Sequence
 from statistics import median_low
@@ -9,7 +9,6 @@ from convsmith.core.layers import Chain, Pretrained, Resize, Shape
 from convsmith.core.work import Problem
 from convsmith.spaces.base import Choose
 from convsmith.spaces.networks import Candidate, NetworkSpace, resize_to, side_of
-from convsmith.spaces.staged import ModernSpace
 
 
 def backbone_layers(shape: Shape, name: str, depth: int, side: int) -> Chain:
@@ -25,6 +24,7 @@ class PretrainedSpace(NetworkSpace):
     def __init__(self, problem: Problem, backbones: Sequence[str]) -> None:
         super().__init__(problem)
         self._backbones, self.sizes = backbones, [f"{name}.resolution" for name in backbones]
+        self.leading_starts = 2 + len(problem.backbones)
 
     def design(self, choose: Choose) -> Candidate:
         name = choose("backbone", self._backbones)
@@ -53,20 +53,3 @@ class PretrainedSpace(NetworkSpace):
             for name, depth, side, unfreeze in wanted
             if name in self._backbones
         ]
-
-
-class RaceSpace(NetworkSpace):
-    """The first decision is between the modern space and the pretrained one."""
-
-    def __init__(self, problem: Problem, backbones: Sequence[str]) -> None:
-        super().__init__(problem)
-        self._spaces = {"scratch": ModernSpace(problem), "pretrained": PretrainedSpace(problem, backbones)}
-        self.sizes = [name for space in self._spaces.values() for name in space.sizes]
-
-    def design(self, choose: Choose) -> Candidate:
-        return self._spaces[choose("origin", tuple(self._spaces))].design(choose)
-
-    def starts(self) -> Sequence[Mapping[str, Any]]:
-        scratch, pretrained = ([{"origin": key, **start} for start in s.starts()] for key, s in self._spaces.items())
-        early = 2 + len(self.problem.backbones)
-        return scratch[:1] + pretrained[:early] + scratch[1:] + pretrained[early:]

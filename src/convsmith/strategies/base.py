@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 from random import Random
@@ -52,8 +52,14 @@ class Strategy(ABC):
         """What the learned policy would pick with no exploration, if there is such a policy."""
         return None
 
-    def ask(self, progress: float) -> Proposal | None:
-        """The next point to try, or None when none is left. `progress` runs from 0 to 1."""
+    def ask(
+        self, progress: float, worthwhile: Callable[[Any], bool] | None = None, patience: int = 1
+    ) -> Proposal | None:
+        """The next point to try, or None when none is left. `progress` runs from 0 to 1.
+
+        It also gives up once `worthwhile` has refused every start and `patience` other candidates.
+        """
+        refused: set[Hashable] = set()
         rng = Random(f"{self.config.seed}/{len(self.proposed)}")
         repeats: list[int] = []
 
@@ -66,7 +72,12 @@ class Strategy(ABC):
         by_chance = islice(self.random_points(rng), _RANDOM_DRAWS)
         in_order = islice(self.space.enumerate(), len(self.proposed) + _LONGEST_SCAN)
         for point in chain(self._starts, own(), by_chance, in_order):
-            if self.is_new(point) and self.space.allows(point.candidate):
+            if self.is_new(point) and point.candidate not in refused and self.space.allows(point.candidate):
+                if worthwhile and not worthwhile(point.candidate):
+                    refused.add(point.candidate)
+                    if len(refused - {start.candidate for start in self._starts}) >= patience:
+                        return None
+                    continue
                 proposal = Proposal(point, self.epsilon(progress), tuple(repeats))
                 self.register(proposal)
                 return proposal

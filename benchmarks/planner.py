@@ -1,0 +1,51 @@
+"""The scheduler's error in the simulator, with each set left out of the priors in turn.
+
+    python benchmarks/planner.py OUT.json [SEEDS]
+
+To measure another commit's planner, put its `src` on PYTHONPATH. Results are saved as they come, and not made twice.
+"""
+
+import json
+import sys
+from importlib.util import find_spec
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+from recorded import SETS
+from simulator import World, simulate
+
+BUDGETS = (30, 120, 600)
+
+
+def leave_out(name):
+    if find_spec("convsmith.engine.forecast"):
+        from priors import fit
+
+        from convsmith.engine.forecast import PRIORS
+
+        PRIORS.update(fit([other for other in SETS if other != name]))
+
+
+def main(path, seeds=8):
+    results = json.loads(path.read_text()) if path.exists() else {}
+    for name in SETS:
+        runs = {f"{name} {budget} {seed}": (budget, seed) for budget, seed in product(BUDGETS, range(seeds))}
+        if runs.keys() - results.keys():
+            leave_out(name)
+        for key in sorted(runs.keys() - results.keys()):
+            budget, seed = runs[key]
+            run = simulate(World(name, seed=seed), budget=budget)
+            results[key] = {"error": max(run.error, 1e-3), "seconds": run.seconds}
+            path.write_text(json.dumps(results))
+    errors = np.array([[[results[f"{n} {b} {s}"]["error"] for s in range(seeds)] for b in BUDGETS] for n in SETS])
+    print(f"{'Error, %':16}", *(f"{budget:>6}s" for budget in BUDGETS))
+    for name, row in [
+        *zip(SETS, errors.mean(2), strict=True),
+        ("geometric mean", np.exp(np.log(errors.mean(2)).mean(0))),
+    ]:
+        print(f"{name:16}", *(f"{100 * error:7.2f}" for error in row))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), *map(int, sys.argv[2:]))

@@ -1,0 +1,103 @@
+"""A candidate on a share of the machine: how far it gets in a given time, and the trial that does so."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from convsmith.core.architecture import Architecture
+from convsmith.core.trial import Fidelity, Stage, Trial
+from convsmith.core.work import fewest_probe_images, head_fitting_macs
+from convsmith.engine.context import PlanningContext
+from convsmith.families import FAMILIES
+from convsmith.families.base import Features
+from convsmith.spaces.networks import Candidate
+
+_SCORING_COST = 1 / 3  # of an image, against training on it
+
+
+def features_of(context: PlanningContext, family: str, candidate: Candidate, images: float) -> Features:
+    """The forecast's terms after training on this many images, counting repeats."""
+    kind = FAMILIES[family]
+    terms = kind.features(candidate, context.data.problem, kind.effective_images(images, context.train_images))
+    tuned = [pair for pair in candidate.recipe if pair[0] != "unfreeze"]
+    return {"level": 1.0, **terms} | ({f"recipe:{tuned}": 1.0} if tuned else {})
+
+
+class Job:
+    def __init__(
+        self,
+        context: PlanningContext,
+        stage: Stage,
+        candidate: Candidate,
+        fidelity: Fidelity,
+        symmetries: Sequence[str] = (),
+        parent: int | None = None,
+    ) -> None:
+        """`fidelity.epochs` is the most that it may take."""
+        self.context, self.candidate, self.fidelity, self._symmetries = context, candidate, fidelity, symmetries
+        self.sketch = replace(context.trial(stage, candidate, fidelity, symmetries), parent=parent)
+        self.family = FAMILIES[self.sketch.family]
+        self.speed = context.costs.images_per_second(self.sketch, candidate.architecture)
+        self.most_images = fidelity.epochs * context.train_images if self.family.iterative else len(context.data.rows)
+
+    @cached_property
+    def scored_on(self) -> int:
+        return min(self.fidelity.val_images or self.context.val_images, self.context.val_images)
+
+    @cached_property
+    def delivery(self) -> float:
+        return self.context.costs.delivery(self.sketch, self.candidate.architecture)
+
+    @cached_property
+    def _overhead(self) -> float:
+        """The seconds of one fold that train nothing."""
+        scoring = _SCORING_COST * self.scored_on * len(self.sketch.test_time_flips) / self.speed
+        return self.context.costs.loading(self.sketch, self.candidate.architecture) + scoring * self.family.iterative
+
+    @cached_property
+    def _seconds_an_image(self) -> float:
+        if self.family.iterative:
+            return 1 / self.speed
+        problem = self.context.data.problem
+        features = Architecture(self.candidate.architecture.layers[:-1]).cost(problem.shape).shape.size
+        machine = self.context.costs.machine
+        return 1 / self.speed + head_fitting_macs(1, features, problem.classes) / machine.inference_macs
+
+    def seconds_for(self, images: float) -> float:
+        return self.fidelity.folds * (self._overhead + min(images, self.most_images) * self._seconds_an_image)
+
+    def images_in(self, seconds: float) -> float:
+        images = (seconds / self.fidelity.folds - self._overhead) / self._seconds_an_image
+        return min(max(images, self._fewest_images), self.most_images)
+
+    @cached_property
+    def _fewest_images(self) -> float:
+        if self.family.iterative:
+            return self.fidelity.least_steps * min(self.sketch.recipe["batch"], self.context.train_images)
+        return fewest_probe_images(self.context.data.problem.classes)
+
+    @cached_property
+    def least_seconds(self) -> float:
+        """What it takes even when its time has run out."""
+        return self.seconds_for(self._fewest_images)
+
+    @cached_property
+    def most_seconds(self) -> float:
+        return self.seconds_for(math.inf)
+
+    def features(self, images: float) -> Features:
+        if not self.family.iterative:  # the images that it reads include those that it is scored on
+            images -= min(images / 4, self.scored_on)
+        return features_of(self.context, self.family.name, self.candidate, images)
+
+    def trial(self, seconds: float | None, reason: str) -> Trial:
+        """Without a budget, the seconds become a number of epochs. None: it takes all of its fidelity's."""
+        context, fidelity = self.context, self.fidelity
+        if seconds is not None:
+            fidelity = replace(fidelity, epochs=self.images_in(seconds) / context.train_images)
+        sized = context.trial(self.sketch.stage, self.candidate, fidelity, self._symmetries)
+        if seconds is not None and context.timed:
+            fidelity = replace(self.fidelity, seconds=max(seconds, 0.01))
+        images = round(self.most_images if seconds is None else self.images_in(seconds))
+        return replace(sized, fidelity=fidelity, parent=self.sketch.parent, reason=reason, planned_images=images)

@@ -1,0 +1,39 @@
+"""Every parameter of the scheduler, with its reason. What it expects of training is fitted, in `priors.json`."""
+
+from convsmith.core.config import Plan
+
+# A find trial lasts this times the square root of the budget in seconds, so more time buys both more and longer trials.
+TRIAL_SCALE = 0.27
+# A tune trial is this many times as long: less would mostly repeat the find trial's noise.
+TUNE_FACTOR = 3.0
+# A score after fewer images is mostly chance, so a slow candidate's trial is stretched towards them ...
+FEWEST_IMAGES = 400
+# ... but by no more than this, or one poor candidate would cost as much as a stage.
+MOST_STRETCH = 2.5
+# The share of the budget by which each stage ends, whatever the forecast hopes: it may be wrong, and a finish is sure.
+LATEST_END = {"find": 0.25, "tune": 0.4}
+# The shares of a plan with fixed stages, where the user gives none.
+FIXED_SHARE = {"find": 0.15, "tune": 0.08}
+# Counted trials are all wanted, so they may take this much of the budget.
+COUNTED_SHARE = 0.6
+# A stage ends when this many proposals in a row aren't worth their time. Strategies propose their best first.
+MOST_VETOES = 12
+# Sizes are compared for this many of the best designs of each family and backbone.
+FINALISTS = 3
+# With n equal members, an ensemble's error is n to the minus this power of one member's, as in the recorded curves.
+ENSEMBLE_GAIN = 0.08
+# A further member must be expected to remove this share of the errors, since it makes the model larger and slower.
+LEAST_GAIN = 0.005
+# A training ends at this many times its family's useful repeats, where the forecast has flattened.
+MOST_REPEATS = 5
+# The share of a member's time that scoring its mirrored views may cost: they gain about as much as that time would.
+VIEWS_SHARE = 0.15
+# The share of the finish that a teacher may take. The student needs the rest to learn from it.
+TEACHER_SHARE = 0.15
+# With no budget, the finish gets the work of this many find trials, and at most two members.
+UNTIMED_FINISH = 30
+
+
+def fixed_share(plan: Plan, stage: str) -> float:
+    given = plan.find_share if stage == "find" else plan.tune_share
+    return FIXED_SHARE[stage] if given is None else given

@@ -1,0 +1,125 @@
+"""Share the time that is left among the networks whose ensemble is expected to err least."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from convsmith.engine.forecast import Forecast, log_error
+from convsmith.engine.jobs import Job
+from convsmith.engine.parameters import ENSEMBLE_GAIN, LEAST_GAIN
+from convsmith.families.base import Features
+
+_DRAWS = 64
+_GRID = 12  # points on each learning curve
+_SHORTLIST = 3  # of each family, for each length of training
+
+Lanes = Sequence[Sequence[int]]  # for each lane, the places of the jobs that it runs in turn
+
+
+@dataclass(frozen=True)
+class Allocation:
+    lanes: list[list[tuple[Job, float]]]  # each job with its seconds
+    log_error: float  # expected of the delivered model
+    gain: float  # by which that is lower than without these jobs
+
+
+class Portfolio:
+    def __init__(
+        self, forecast: Forecast, jobs: Sequence[Job], members: Sequence[tuple[str, Features]], single: bool
+    ) -> None:
+        """`members` are finished or running, each with its family. A `single` network is delivered under a limit."""
+        self.jobs, self._single = jobs, single
+        self._grids = [
+            np.linspace(math.log(min(50, job.most_images / 2)), math.log(job.most_images), _GRID) for job in jobs
+        ]
+        queries = [job.features(math.exp(x)) for job, grid in zip(jobs, self._grids, strict=True) for x in grid]
+        mean, root = forecast([features for _, features in members] + queries)
+        normal = np.random.default_rng(0).normal(size=(root.shape[1], _DRAWS // 2))
+        draws = log_error(mean[:, None] + root @ np.hstack([normal, -normal]))
+        self._members = [(family, draw) for (family, _), draw in zip(members, draws, strict=False)]
+        # More training never hurts, whatever a drawn slope says.
+        self._curves = np.minimum.accumulate(draws[len(members) :].reshape(len(jobs), _GRID, _DRAWS), 1)
+
+    def _draws(self, place: int, seconds: float) -> np.ndarray:
+        grid, curve = self._grids[place], self._curves[place]
+        at = min(max((math.log(self.jobs[place].images_in(seconds)) - grid[0]) / (grid[1] - grid[0]), 0), _GRID - 1.001)
+        return curve[int(at)] + (at % 1) * (curve[int(at) + 1] - curve[int(at)])
+
+    def _value(self, members: Sequence[tuple[str, np.ndarray]]) -> float:
+        """A soft minimum: equal members help each other, and a weak one adds nothing."""
+        if not members:
+            return math.inf
+        draws = np.array([draw for _, draw in members])
+        best = draws.min(0)
+        if not self._single:
+            best = best - ENSEMBLE_GAIN * np.log(np.exp((best - draws) / ENSEMBLE_GAIN).sum(0))
+        return float(best.mean())
+
+    def _seconds(self, lanes: Lanes, seconds: float, for_delivery: float) -> list[list[float]] | None:
+        """A lane's jobs share it equally, but none takes more than it can use. None if they don't fit."""
+        costs = [self.jobs[place].delivery for lane in lanes for place in lane]
+        delivery = max(costs, default=0) if self._single else sum(costs)
+        if delivery > for_delivery:
+            return None
+        result = []
+        for lane in lanes:
+            left, given = seconds - delivery, [0.0] * len(lane)
+            for done, turn in enumerate(sorted(range(len(lane)), key=lambda turn: self.jobs[lane[turn]].most_seconds)):
+                job = self.jobs[lane[turn]]
+                given[turn] = min(left / (len(lane) - done), job.most_seconds)
+                if given[turn] < job.least_seconds:
+                    return None
+                left -= given[turn]
+            result.append(given)
+        return result
+
+    def _shortlist(self, seconds: float) -> list[int]:
+        chosen: set[int] = set()
+        for share in (1, 1 / 2, 1 / 6):
+            scores: dict[str, list[tuple[float, int]]] = {}
+            for place, job in enumerate(self.jobs):
+                if (own := share * seconds - job.delivery) >= job.least_seconds:
+                    scores.setdefault(job.family.name, []).append((float(self._draws(place, own).mean()), place))
+            chosen |= {place for kin in scores.values() for _, place in sorted(kin)[:_SHORTLIST]}
+        return sorted(chosen)
+
+    def best(self, lane_count: int, seconds: float, places: int, for_delivery: float = math.inf) -> Allocation | None:
+        """Adds the best job while that gains enough, and after each looks again at those before it."""
+        shortlist, before = self._shortlist(seconds), self._value(self._members)
+
+        def value(lanes: Lanes) -> float:
+            chosen = [place for lane in lanes for place in lane]
+            once = [place for place in chosen if not self.jobs[place].family.iterative]  # a repeat would be the same
+            if len(set(once)) < len(once) or (given := self._seconds(lanes, seconds, for_delivery)) is None:
+                return math.inf
+            times = [own for lane in given for own in lane]
+            added = [(self.jobs[p].family.name, self._draws(p, own)) for p, own in zip(chosen, times, strict=True)]
+            return self._value(self._members + added) + LEAST_GAIN * len(chosen)
+
+        def changed(lanes: Lanes, lane: int, turn: int) -> list[Lanes]:
+            row = list(lanes[lane])
+            return [[*lanes[:lane], [*row[:turn], job, *row[turn + 1 :]], *lanes[lane + 1 :]] for job in shortlist]
+
+        plan: Lanes = [[] for _ in range(lane_count)]
+        lowest = before
+        for _ in range(places if shortlist else 0):
+            load = [sum(min(self.jobs[place].most_seconds, seconds) for place in lane) for lane in plan]
+            lane = load.index(min(load))
+            wider = min(changed(plan, lane, len(plan[lane])), key=value)
+            for lane, turn in [(lane, turn) for lane, row in enumerate(wider) for turn in range(len(row))][:3]:
+                wider = min(changed(wider, lane, turn), key=value)
+            if value(wider) >= lowest:
+                break
+            plan, lowest = wider, value(wider)
+        if not any(plan):
+            return None
+        given = self._seconds(plan, seconds, for_delivery) or []
+        # The best goes first: its result tells most, and it is safe from a slow machine.
+        lanes = [
+            sorted(zip(lane, own, strict=True), key=lambda pair: self._draws(*pair).mean())
+            for lane, own in zip(plan, given, strict=True)
+        ]
+        lowest -= LEAST_GAIN * sum(map(len, plan))
+        return Allocation([[(self.jobs[p], own) for p, own in lane] for lane in lanes if lane], lowest, before - lowest)

@@ -1,0 +1,87 @@
+"""Pretrained networks: frozen under a linear head, or fine-tuned."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from convsmith.core.architecture import Architecture
+from convsmith.core.backbones import BACKBONES, LARGER
+from convsmith.core.config import Config
+from convsmith.core.layers import Pretrained
+from convsmith.core.work import Machine, Problem
+from convsmith.families.base import Bounds, Family, Features, distortions
+from convsmith.spaces.networks import Candidate, NetworkSpace, side_of
+from convsmith.spaces.pretrained import PretrainedSpace, backbone_layers
+
+_FINE_TUNING = {"optimiser": "adamw", "head_boost": 10, "batch": 32, "warmup": 0.15, "label_smoothing": 0.1}
+
+
+def _backbone_of(architecture: Architecture) -> Pretrained:
+    layer = architecture.backbone
+    assert layer
+    return layer
+
+
+class _OnBackbone(Family):
+    origin = "pretrained"
+    has_seen_mirrors = True
+    passes: float  # what learning from an image costs, in forward passes
+
+    def space(self, problem: Problem, backbones: Sequence[str]) -> NetworkSpace | None:
+        return PretrainedSpace(problem, backbones) if backbones else None
+
+    def ladder(self, found: Candidate, bounds: Bounds) -> list[Candidate]:
+        """Each resolution, also of a larger sibling. Where a limit rules one out, the deepest cut that meets it."""
+        layer, shape, layers = _backbone_of(found.architecture), bounds.problem.shape, found.architecture.layers
+        head, rungs, smallest = layers[layers.index(layer) + 1 :], [found.architecture], found.architecture
+        for name in (layer.name, *(name for name in bounds.backbones if name == LARGER.get(layer.name))):
+            backbone = BACKBONES[name]
+            depths = sorted((depth for depth in backbone.cuts if depth <= layer.depth), reverse=True)
+            for side in backbone.sides:
+                if side <= max(168, 2 * side_of(shape), backbone.sides[0]):
+                    cuts = (Architecture((*backbone_layers(shape, name, depth, side), *head)) for depth in depths)
+                    for cut in filter(bounds.valid, cuts):
+                        rungs.append(cut)
+                        if bounds.allow(cut):
+                            break
+                        smallest = min(smallest, cut, key=lambda network: network.cost(shape).macs)
+        allowed = sorted(filter(bounds.allow, dict.fromkeys(rungs)), key=lambda rung: rung.cost(shape).macs)
+        return [found._replace(architecture=rung) for rung in allowed or [smallest]]
+
+    def images_per_second(self, architecture: Architecture, macs: int, machine: Machine) -> float:
+        return BACKBONES[_backbone_of(architecture).name].efficiency * machine.inference_macs / macs / self.passes
+
+    def features(self, candidate: Candidate, problem: Problem, images: float) -> Features:
+        layer = _backbone_of(candidate.architecture)
+        backbone, name = BACKBONES[layer.name], self.name
+        side = side_of(candidate.architecture.input_shape(problem.shape))
+        # Each gain flattens: in the resolution, and for a linear head in the images too.
+        coarse = 112 / max(side, 32) - 1
+        seen = math.log(images / 2000) if self.iterative else 2 - 2 * (max(images, 30) / 600) ** -0.25
+        return {
+            "pretrained": 1.0,
+            name: 1.0,
+            f"{name}.images": seen,
+            f"{name}.coarse": coarse,
+            "transformer": float(bool(backbone.patch)),
+            "transformer.coarse": coarse * bool(backbone.patch),
+            "transformer.images": seen * bool(backbone.patch),
+            f"{name}.cut": 1 - layer.depth / max(backbone.cuts),
+            f"backbone:{layer.name}": 1.0,
+        }
+
+    def recipe(self, candidate: Candidate, config: Config, params: int, images: int, epochs: float) -> dict[str, Any]:
+        rate = BACKBONES[_backbone_of(candidate.architecture).name].learning_rate
+        return _FINE_TUNING | {"rate": rate} | (distortions(params, images, epochs) if config.plan.adapt else {})
+
+
+class Frozen(_OnBackbone):
+    name = "frozen"
+    iterative = False
+    passes = 1
+
+
+class FineTuned(_OnBackbone):
+    name = "fine-tuned"
+    useful_repeats = 10.0
+    passes = 4

@@ -1,0 +1,68 @@
+"""Whole timed runs, on made-up machines with a made-up clock."""
+
+import math
+from random import Random
+
+import pytest
+from recorded import SETS
+from simulator import World, simulate
+
+from convsmith.core.errors import InputError
+
+
+def between(rng, low, high):
+    return math.exp(rng.uniform(math.log(low), math.log(high)))
+
+
+def case(seed):
+    rng = Random(seed)
+    speed, classes = between(rng, 0.2, 500), round(between(rng, 2, 200))
+    world = World(
+        rng.choice(sorted(SETS)),
+        speed,
+        card=speed > 10,
+        cores=rng.choice([1, 2, 4, 8]),
+        jitter=rng.choice([0.05, 0.3]),
+        images=round(between(rng, 10 * classes, 100_000)),
+        classes=classes,
+        test_images=round(between(rng, 20, 2000)),
+        seed=seed,
+    )
+    limit = rng.choice(
+        [{}, {}, {"max_params": round(between(rng, 3e4, 5e6))}, {"max_latency": between(rng, 0.002, 0.05)}]
+    )
+    # Starting and exporting alone take a slow machine longer than the shortest budget.
+    budget = between(rng, 10 / min(speed, 1), 36_000)
+    return world, {"budget": budget, "pretrained": rng.random() < 0.8, "strategy": "random"} | limit
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_run_ends_on_time_within_its_limits_and_says_why(seed):
+    world, options = case(seed)
+    run, budget = simulate(world, **options), options["budget"]
+    assert run.seconds <= budget + max(0.1 * budget, 5)
+    assert run.params <= options.get("max_params", math.inf)
+    assert run.latency_ms <= 1000 * options.get("max_latency", math.inf)
+    assert all(trial.reason for trial in run.history)
+    assert run.ends[-1]["stage"] == "finish" and run.ends[-1]["reason"]
+
+
+@pytest.mark.parametrize(("name", "family"), [("flowers", "frozen"), ("gtsrb", "scratch")])
+def test_most_of_the_finish_goes_to_the_family_that_does_best(name, family):
+    finish = [trial for trial in simulate(World(name), budget=120).history if trial.stage == "finish"]
+    seconds = [trial.result.seconds * trial.fidelity.threads for trial in finish]
+    assert sum(own for own, trial in zip(seconds, finish, strict=True) if trial.family == family) > sum(seconds) / 2
+
+
+def test_a_card_is_not_left_idle_for_the_processor():
+    run = simulate(World("cifar10", 300, card=True, cores=8, images=50_000, test_images=5000), budget=600)
+    assert run.seconds - max(trial.ended for trial in run.history) < 150 and run.seconds < 630
+
+
+def test_a_thousand_classes_get_a_model_in_twenty_seconds():
+    assert simulate(World("cifar10", images=10_000, classes=1000, test_images=2000), budget=20).seconds < 25
+
+
+def test_a_limit_that_nothing_meets_is_refused():
+    with pytest.raises(InputError, match="--max-latency"):
+        simulate(World("flowers"), budget=60, max_latency=1e-6)
