@@ -29,14 +29,20 @@ class Probe(NamedTuple):
 
 
 def fit_probe(data: TrainingData, job: Assignment, deadline: float | None) -> Probe:
-    recipe, fidelity = Recipe(**job.trial.recipe), job.trial.fidelity
+    fidelity = job.trial.fidelity
     network = Network(Architecture.parse(job.trial.architecture), data.problem)
-    order = _reading_order(data, fidelity.val_images)
+    order = reading_order(data, fidelity.val_images)
     order = order[: max(fewest_probe_images(data.problem.classes), round(fidelity.epochs * len(order)))]
-    features = _features(network, data, order, recipe, deadline)
-    order = order[: len(features)]
-    labels = torch.from_numpy(data.labels[order]).to(device())
-    held_out = torch.from_numpy(data.folds[order] == 0).to(device())
+    features = features_of(network, data, order, Recipe(**job.trial.recipe), deadline)
+    probe = fit_head(data, job, order[: len(features)], features)
+    return probe._replace(head={f"layers.{len(network.layers) - 1}.{name}": t for name, t in probe.head.items()})
+
+
+def fit_head(data: TrainingData, job: Assignment, order: np.ndarray, features: Tensor) -> Probe:
+    """On the device that has the features."""
+    balance, where = Recipe(**job.trial.recipe).balance, features.device
+    labels = torch.from_numpy(data.labels[order]).to(where)
+    held_out = torch.from_numpy(data.folds[order] == 0).to(where)
     spread, centre = torch.std_mean(features[~held_out], 0, correction=0)
     spread += 0.1 * spread.mean() + 1e-8  # a feature that hardly varies is mostly rounding
     features = (features - centre) / spread
@@ -44,7 +50,7 @@ def fit_probe(data: TrainingData, job: Assignment, deadline: float | None) -> Pr
     def fitted(rows: Tensor, penalty: float, start: Tensor | None) -> Tensor:
         counts = labels[rows].bincount(minlength=data.problem.classes).clamp(min=1).float()
         # The images were read with rare classes first, so weight them back to what the recipe asks for.
-        wanted = torch.from_numpy(np.bincount(data.labels, minlength=len(counts))).to(device()) ** (1 - recipe.balance)
+        wanted = torch.from_numpy(np.bincount(data.labels, minlength=len(counts))).to(where) ** (1 - balance)
         return _logistic(features[rows], labels[rows], wanted.float() / counts, penalty, start)
 
     tried = []
@@ -54,14 +60,13 @@ def fit_probe(data: TrainingData, job: Assignment, deadline: float | None) -> Pr
         logits = F.linear(features[held_out], head[:, :-1], head[:, -1]).cpu().numpy()
         tried.append((metrics.merit(logits, labels[held_out].cpu().numpy(), job.metric), penalty, head, logits))
     _, penalty, head, logits = max(tried, key=lambda attempt: attempt[0])
-    if fidelity.refit:
+    if job.trial.fidelity.refit:
         head = fitted(torch.ones_like(held_out), penalty, head)
     weight = head[:, :-1] / spread
-    last = f"layers.{len(network.layers) - 1}"
-    return Probe({f"{last}.weight": weight, f"{last}.bias": head[:, -1] - weight @ centre}, logits, order, features)
+    return Probe({"weight": weight, "bias": head[:, -1] - weight @ centre}, logits, order, features)
 
 
-def _reading_order(data: TrainingData, most_val: int | None) -> np.ndarray:
+def reading_order(data: TrainingData, most_val: int | None) -> np.ndarray:
     """Time may run out anywhere, so validation images are mixed in from the start, and rare classes come early."""
     val, train = np.flatnonzero(data.folds == 0)[:most_val], np.flatnonzero(data.folds > 0)
     counts = np.bincount(data.labels[train])[data.labels[train]]
@@ -73,7 +78,7 @@ def _reading_order(data: TrainingData, most_val: int | None) -> np.ndarray:
 
 
 @torch.no_grad()
-def _features(
+def features_of(
     network: Network, data: TrainingData, order: np.ndarray, recipe: Recipe, deadline: float | None
 ) -> Tensor:
     precision = number_type(recipe.precision)
