@@ -20,6 +20,7 @@ from convsmith.engine import history
 from convsmith.engine.context import PlanningContext
 from convsmith.engine.session import Session
 from convsmith.export.folder import write_model
+from convsmith.export.scoring import probabilities_of
 
 OPTIONS = QUICK | {"trials": 1, "progress": False}
 
@@ -49,6 +50,13 @@ def test_probabilities_follow_the_shares_while_the_label_serves_the_metric(lopsi
     assert lopsided.evaluate((images, labels))["balanced_accuracy"] == pytest.approx(np.mean(recalls))
     doubtful = save(tmp_path / "a.png", images[(said == "rare") & (chances < 0.4)][0])
     assert subprocess.check_output([sys.executable, lopsided.model_folder / "model.py", doubtful]).endswith(b"\trare\n")
+
+
+def test_the_scores_of_a_workers_device_are_the_onnx_files(lopsided, tmp_path):
+    np.save(tmp_path / "images.npy", images := overlapping(1)[0][..., None])
+    rows = np.arange(3, 1500, 5)
+    ours = probabilities_of(lopsided.model_folder, tmp_path / "images.npy", rows)
+    np.testing.assert_allclose(ours, runtime.Model(lopsided.model_folder).run_rows(images, rows), atol=1e-5)
 
 
 def test_the_headline_is_the_metric_that_was_optimised(lopsided):

@@ -37,7 +37,9 @@ def test_a_worker_outlives_an_error_and_dies_with_its_crew(worker_pool):
     assert not psutil.pid_exists(first)
 
 
-@pytest.mark.parametrize(("how", "words"), [("die", "killed"), ("hang", "no answer"), ("memory", "out of memory")])
+@pytest.mark.parametrize(
+    ("how", "words"), [("die", "killed"), ("hang", "no answer"), ("memory", "out of memory"), ("card", "illegal")]
+)
 def test_a_lost_worker_is_replaced(worker_pool, how, words):
     first = worker_pool.ready.result()
     with pytest.raises(WorkerLostError, match=words):
@@ -78,6 +80,11 @@ def test_a_lost_trial_is_tried_once_more_and_one_that_raises_is_not(tmp_path, wo
     assert [(tmp_path / f"{i}.log").read_text().split() for i in (1, 2, 3)] == [["128", "64"], ["128", "64"], ["128"]]
     assert "no such luck" in store.trials()[2].result.error
     assert sorted(path.name for path in (tmp_path / "trials").iterdir()) == ["4.logits.npy", "4.weights.safetensors"]
+
+
+def test_a_retry_after_running_out_of_memory_scores_in_smaller_batches(tmp_path, worker_pool):
+    dispatch(tmp_path, worker_pool, ["memory once", "card once"])
+    assert [(tmp_path / f"{i}.shares").read_text().split() for i in (1, 2)] == [["1.0", "0.25"], ["1.0", "1.0"]]
 
 
 def test_when_every_trial_fails_it_stops_with_the_cause(tmp_path, worker_pool):

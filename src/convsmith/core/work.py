@@ -52,6 +52,7 @@ class Machine:
     inference_macs: float = 4e10  # a second, for large matrix products in the training precision
     export_macs: float = 4e10  # the same in float32 on the CPU, as the exported model runs
     python_slowness: float = 1.0  # scales the estimates for export and report
+    workers_a_card: int = 0  # they take turns on it, so each has that share of its speed while all are busy
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +76,12 @@ class Assignment:
     checkpoint: bytes | None = None
     weights: bytes | None = None  # to start from
     teacher_features: TeacherFeatures | None = None
+    spare_seconds: float = 0.0  # from the trial's end to its stage's cut-off: an upload to the card may use them
+    pass_share: float = 1.0  # of the usual batch in which images are scored or probed
+
+
+class DeviceError(Exception):
+    """The worker's process can't compute on its card, now or later."""
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,26 @@
 """From chosen networks to a model folder with its scores, which appears whole or not at all."""
 
+import functools
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from convsmith.core.architecture import Architecture
 from convsmith.core.errors import RunError
 from convsmith.core.work import Member
-from convsmith.data.dataset import Dataset
+from convsmith.data.dataset import PIXELS, Dataset
 from convsmith.engine.choosing import Choice, calibration_of
 from convsmith.engine.evaluation import evaluate_on_test
 from convsmith.engine.exporting import Exporter
+from convsmith.runtime import CORES
 from convsmith.store import Store
 from convsmith.workers.pool import WorkerPool
+from convsmith.workers.tasks import Task, TaskError
+
+SLOW_TEST_SECONDS = 2.0  # on the CPU; beyond this a card of this machine scores the test split
 
 
 class TooSlowError(RunError):
@@ -48,15 +55,29 @@ class Delivery:
             if latency > (context.config.max_latency or latency):
                 self.exporter.correct(Architecture.parse(choice.trials[0].architecture), latency)
                 raise TooSlowError(f"the model takes {1000 * latency:.3g} ms here, which is over --max-latency")
-            self.trainers.close()  # their memory is free for the test
             self.exporter.dispatcher.tick("test")
+            on_card = functools.partial(self._on_card, partial, latency)
             best = evaluate_on_test(
-                self.store, dataset, context.data.rows, choice, calibration, partial, 1000 * latency
+                self.store, dataset, context.data.rows, choice, calibration, partial, 1000 * latency, on_card
             )
             _move_into_place(partial, target)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
         return best
+
+    def _on_card(self, folder: Path, latency: float, rows: np.ndarray) -> np.ndarray | None:
+        """The model's probabilities, or None if they are left to the CPU."""
+        context, seconds = self.exporter.context, latency * len(rows) / CORES
+        try:
+            if not context.measured.machine.cards or context.config.ray or seconds < SLOW_TEST_SECONDS:
+                return None
+            arguments = folder.absolute(), self.dataset.folder.absolute() / PIXELS, rows
+            task = Task("convsmith.export.scoring:probabilities_of", arguments, timeout=30 + seconds)
+            return self.exporter.dispatcher.wait_for(self.trainers.submit(task), "test")
+        except TaskError:
+            return None
+        finally:
+            self.trainers.close()  # their memory is free for what is left
 
 
 def _move_into_place(folder: Path, target: Path) -> None:

@@ -30,6 +30,7 @@ class _Flight:
     ends: float | None = None  # set when a worker first takes it up
     retried: bool = False
     sent: float = 0.0  # when a worker last took it up
+    pass_share: float = 1.0
 
 
 @dataclass
@@ -89,6 +90,8 @@ class Dispatcher:
         flight.ends = min(filter(None, ends), default=None)
         seconds = None if flight.ends is None else max(flight.ends - now, 1e-3)
         job = self.history.supplied(self.assign(replace(trial, fidelity=replace(trial.fidelity, seconds=seconds))))
+        spare = max(flight.cut_off - flight.ends, 0) if flight.cut_off and flight.ends else 0.0
+        job = replace(job, spare_seconds=spare, pass_share=flight.pass_share)
         expected = seconds or 5 * self.expected_seconds(trial)
         if trial.family != "frozen" and trial.fidelity.folds == 1:
             expected = min(expected, 2 * job.pause_after)
@@ -119,7 +122,8 @@ class Dispatcher:
         self.listener.note(f"Trial {trial.id}: {error}. Trying it once more on a new worker.")
         if error.out_of_memory and not self.history.store.trial_file(trial.id, "checkpoint").exists():
             trial = replace(trial, recipe=trial.recipe | {"batch": max(2, trial.recipe["batch"] // 2)})
-        self._send(_Flight(trial, flight.cut_off, retried=True))
+        pass_share = flight.pass_share / (4 if error.out_of_memory else 1)
+        self._send(_Flight(trial, flight.cut_off, retried=True, pass_share=pass_share))
 
     def tick(self, stage: str) -> None:
         now = self.clock()

@@ -1,6 +1,7 @@
 """Score the exported model, once, on the test split. Nothing else looks at that split."""
 
 import io
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,10 @@ from convsmith.data.dataset import Dataset
 from convsmith.data.splits import TEST
 from convsmith.engine.calibration import Calibration
 from convsmith.engine.choosing import Choice
+from convsmith.runtime.model import TOLERANCE
 from convsmith.store import PREDICTIONS, Store, write_atomically
 
+_CHECKED_IMAGES = 8
 _CAVEATS = ("shortcut", "relatives", "one_patient")  # the findings that bear on what a score means
 
 
@@ -25,6 +28,7 @@ def evaluate_on_test(
     calibration: Calibration,
     folder: Path,
     latency_ms: float,
+    on_card: Callable[[np.ndarray], np.ndarray | None] = lambda _: None,
 ) -> dict[str, Any]:
     """The facts about the model in `folder`. Its predictions are left in that folder's PREDICTIONS."""
 
@@ -45,10 +49,19 @@ def evaluate_on_test(
     }
     if len(test := dataset.rows(TEST)):
         store.set(test_looks=store.get("test_looks", 0) + 1)  # first, so that a crash can't hide a look
-        rows, probabilities = test, runtime.Model(folder).run_rows(dataset.pixels, test)
+        rows, probabilities = test, checked(on_card(test), runtime.Model(folder), dataset.pixels, test)
         best["test"] = scores(rows, probabilities) | {"looks": store.get("test_looks")}
     said = (probabilities * calibration.class_weights).argmax(1)
     arrays = {"rows": rows, "labels": dataset.labels[rows], "probabilities": probabilities.astype(np.float32)}
     np.savez(buffer := io.BytesIO(), said=said, **arrays)  # type: ignore[arg-type]
     write_atomically(folder / PREDICTIONS, buffer.getvalue())
     return best
+
+
+def checked(quick: np.ndarray | None, model: runtime.Model, pixels: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """The ONNX file's probabilities. A card's stand in for them if they agree on a sample."""
+    if quick is not None:
+        sample = np.unique(np.linspace(0, len(rows) - 1, _CHECKED_IMAGES).astype(int))
+        if np.abs(model.run_rows(pixels, rows[sample]) - quick[sample]).max() <= TOLERANCE:
+            return quick
+    return model.run_rows(pixels, rows)

@@ -2,9 +2,11 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 from convsmith.core.config import Config
 from convsmith.core.errors import InputError, RunError
@@ -12,59 +14,108 @@ from convsmith.core.work import Machine
 from convsmith.runtime import CORES
 from convsmith.workers.cluster import connected
 from convsmith.workers.local import LocalWorker
-from convsmith.workers.pool import WorkerPool
+from convsmith.workers.pool import Worker, WorkerPool
 from convsmith.workers.tasks import Task, TaskError
 
 MOST_WORKERS = 16  # by default: each takes most of a gigabyte
-_WORKERS_A_CARD = 4
+_START_SECONDS = 600
 
 
-@dataclass(frozen=True)
-class Resources:
+class _Crew(NamedTuple):
     trainers: WorkerPool
     exporters: WorkerPool  # always on this machine, since they write into the run
-    threads: int
-    most_threads: int
+    threads: int = 1
+    most_threads: int = 1
+
+
+class Resources:
+    """Workers start at once. Whether a card works is settled when they are first asked for, after the data is read."""
+
+    def __init__(self, config: Config, with_timm: bool, note: Callable[[str], None], stack: ExitStack) -> None:
+        self._config, self._with_timm, self._note, self._stack = config, with_timm, note, stack
+        self._cluster = stack.enter_context(connected(config.ray)) if config.ray else None
+        if self._cluster and config.device == "cuda" and not self._cluster.cards:
+            raise InputError("--device cuda: the cluster has no GPU")
+        found = self._cluster.cards if self._cluster else shutil.which("nvidia-smi")
+        hidden = not self._cluster and os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        self._try_cards = config.device == "cuda" or bool(config.device is None and found and not hidden)
+        self._first = self._on_cards() if self._try_cards else self._on_cores()
+
+    @property
+    def trainers(self) -> WorkerPool:
+        return self._crew.trainers
+
+    @property
+    def exporters(self) -> WorkerPool:
+        return self._crew.exporters
+
+    @property
+    def threads(self) -> int:
+        return self._crew.threads
+
+    @property
+    def most_threads(self) -> int:
+        return self._crew.most_threads
 
     def machine(self) -> Machine:
-        return _measured(self.trainers)
+        try:
+            machine: Machine = self.trainers.ready.result()
+        except TaskError as error:
+            raise RunError(f"a worker couldn't start: {error}") from None
+        return machine
 
+    @cached_property
+    def _crew(self) -> _Crew:
+        if not self._try_cards:
+            return self._first
+        try:
+            machine: Machine = self._first.trainers.ready.result()
+        except TaskError as error:
+            if self._config.device == "cuda":
+                raise InputError(f"--device cuda: {error}") from None
+            self._note(f"Training on the CPU. {error}")
+            self._first.trainers.close()
+            self._first.exporters.close()
+            return self._on_cores()
+        if not self._cluster:
+            cards = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(machine.cards)))).split(",")
+            count = self._config.workers or machine.cards * machine.workers_a_card
+            others = [LocalWorker(cards[place % machine.cards], 1) for place in range(1, count)]
+            self._first.trainers.add(others, self._warm_up("cuda", 1, machine.workers_a_card))
+        return self._first
 
-def _measured(worker_pool: WorkerPool) -> Machine:
-    try:
-        machine: Machine = worker_pool.ready.result()
-    except TaskError as error:
-        raise RunError(f"a worker couldn't start: {error}") from None
-    return machine
+    def _on_cards(self) -> _Crew:
+        """Here, one worker at first: it finds out how many the cards take."""
+        if self._cluster:
+            workers = self._cluster.workers(self._config.workers, use_cards=True)
+            trainers = self._pool(workers, self._warm_up("cuda", 1, -(-len(workers) // self._cluster.cards)))
+        else:
+            trainers = self._pool([LocalWorker(None, 1)], self._warm_up("cuda", 1, self._config.workers))
+        return _Crew(trainers, self._exporter())
+
+    def _on_cores(self) -> _Crew:
+        if self._cluster:
+            workers = self._cluster.workers(self._config.workers, use_cards=False)
+            return _Crew(self._pool(workers, self._warm_up("cpu", 1)), self._exporter())
+        count = self._config.workers or min(CORES, MOST_WORKERS)
+        threads = max(1, CORES // count)
+        pool = self._pool([LocalWorker("", threads) for _ in range(count)], self._warm_up("cpu", threads))
+        return _Crew(pool, pool, threads, CORES)
+
+    def _exporter(self) -> WorkerPool:
+        return self._pool([LocalWorker("", 1)], Task("convsmith.export.onnx_file:rehearse", timeout=_START_SECONDS))
+
+    def _warm_up(self, device: str, threads: int, workers: int | None = None) -> Task:
+        arguments = device, self._with_timm, threads, self._config.recipe.precision, workers
+        return Task("convsmith.training.warmup:warm_up", arguments, _START_SECONDS)
+
+    def _pool(self, workers: Sequence[Worker], warm_up: Task) -> WorkerPool:
+        return self._stack.enter_context(WorkerPool(workers, warm_up))
 
 
 @contextmanager
-def acquire_resources(config: Config, with_timm: bool) -> Iterator[Resources]:
-    def warm_up(with_timm: bool, threads: int) -> Task:
-        return Task("convsmith.training.hardware:warm_up", (with_timm, threads, config.recipe.precision), timeout=600)
-
+def acquire_resources(
+    config: Config, with_timm: bool, note: Callable[[str], None] = warnings.warn
+) -> Iterator[Resources]:
     with ExitStack() as stack:
-        if config.ray:
-            cluster = stack.enter_context(connected(config.ray, use_cards=config.device != "cpu"))
-            if config.device == "cuda" and not cluster.cards:
-                raise InputError("--device cuda: the cluster has no GPU")
-            trainers = stack.enter_context(WorkerPool(cluster.workers(config.workers), warm_up(with_timm, 1)))
-            yield Resources(trainers, stack.enter_context(WorkerPool([LocalWorker("", 1)], warm_up(False, 1))), 1, 1)
-            return
-        if config.device == "cuda" or (config.device is None and shutil.which("nvidia-smi")):
-            worker_pool = stack.enter_context(WorkerPool([LocalWorker(None, 1)], warm_up(with_timm, 1)))
-            if cards := _measured(worker_pool).cards:
-                visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(cards)))).split(",")
-                count = config.workers or max(cards, min(cards * _WORKERS_A_CARD, CORES))
-                worker_pool.add([LocalWorker(visible[place % cards], 1) for place in range(1, count)])
-                yield Resources(worker_pool, worker_pool, 1, 1)
-                return
-            worker_pool.close()
-            if config.device == "cuda":
-                raise InputError("--device cuda: PyTorch finds no CUDA GPU here. Use --device cpu")
-        count = config.workers or min(CORES, MOST_WORKERS)
-        threads = max(1, CORES // count)
-        worker_pool = stack.enter_context(
-            WorkerPool([LocalWorker("", threads) for _ in range(count)], warm_up(with_timm, threads))
-        )
-        yield Resources(worker_pool, worker_pool, threads, CORES)
+        yield Resources(config, with_timm, note, stack)

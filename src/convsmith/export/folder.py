@@ -19,9 +19,7 @@ from convsmith.export.onnx_file import write_onnx
 from convsmith.modules.network import Network
 from convsmith.modules.predictor import Predictor
 from convsmith.runtime import standalone
-from convsmith.runtime.model import open_session
-
-_TOLERANCE = 2e-3  # in probability
+from convsmith.runtime.model import TOLERANCE, open_session
 
 
 def write_model(data: TrainingData, members: list[Member], about: dict[str, Any], folder: Path) -> float:
@@ -51,7 +49,7 @@ def write_model(data: TrainingData, members: list[Member], about: dict[str, Any]
     write_onnx(predictor, sample[:2], folder / "model.onnx")
     del predictor
     session = open_session(folder / "model.onnx", threads=1)
-    if not (gap := np.abs(session.run(None, {"images": sample})[0] - expected).max()) <= _TOLERANCE:
+    if not (gap := np.abs(session.run(None, {"images": sample})[0] - expected).max()) <= TOLERANCE:
         raise RuntimeError(f"the ONNX file's probabilities differ from PyTorch's by {gap:.2g}")
     return time_session(session, problem)
 

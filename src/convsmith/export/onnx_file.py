@@ -2,6 +2,7 @@
 
 import logging
 import math
+import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,10 @@ import onnxscript.optimizer
 import torch
 from onnxscript import ir
 
+from convsmith.core.architecture import Architecture
+from convsmith.core.layers import Shape
+from convsmith.core.work import Problem
+from convsmith.modules.network import Network
 from convsmith.modules.predictor import Predictor
 
 OPSET = 18
@@ -61,6 +66,15 @@ def write_onnx(predictor: Predictor, example: np.ndarray, path: Path) -> None:
     for part in parts + [value for node in graph for value in node.outputs]:
         part.metadata_props.clear()  # it holds this machine's paths
     ir.save(model, path)  # `program.save` would put large weights in a second file
+
+
+def rehearse() -> None:
+    """A process's first export spends seconds on imports, which an idle worker can pay beforehand."""
+    problem = Problem(Shape(1, 4, 4), 2)
+    network = Network(Architecture.parse("Unit(8,3) GlobalMax Softmax(2)"), problem)
+    predictor = Predictor(problem, [network], {"members": [{"scale": 1.0, "views": [[]]}]}).eval()
+    with tempfile.TemporaryDirectory() as folder:
+        write_onnx(predictor, np.zeros((2, 4, 4, 1), np.float32), Path(folder, "model.onnx"))
 
 
 def _fix_shapes(graph: ir.Graph) -> None:

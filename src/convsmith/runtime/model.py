@@ -15,6 +15,8 @@ from convsmith.runtime.levels import Layout, conformed
 from convsmith.runtime.loading import CORES, in_parallel, load
 from convsmith.runtime.pixels import FORMAT_VERSION, MissingExtra, Unreadable
 
+TOLERANCE = 2e-3  # in probability, between the ONNX file and PyTorch
+
 
 def open_session(model: Path | bytes, threads: int) -> Any:
     import onnxruntime

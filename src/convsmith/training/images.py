@@ -1,7 +1,6 @@
 """The training data as batches on the device, standardised and at a network's resolution."""
 
 from collections.abc import Iterator
-from functools import lru_cache
 
 import numpy as np
 import torch
@@ -14,6 +13,8 @@ from convsmith.modules.predictor import Standardise
 from convsmith.training.hardware import device, hardware
 
 _CHUNK_VALUES = 2**21
+_UPLOAD_SPEED = 1e9  # bytes a second, from the decoded file
+_KEPT_RESOLUTIONS = 2
 
 
 class Images:
@@ -22,48 +23,78 @@ class Images:
     def __init__(self, path: str, rows: np.ndarray, problem: Problem, shape: Shape) -> None:
         self.shape, self._rows = shape, rows
         self._pixels = np.asarray(np.load(path, mmap_mode="r"))
+        self._level_type = torch.from_numpy(np.empty(0, self._pixels.dtype)).dtype
         self._standardise = Standardise(problem).to(device())
         self._resize = Resizing(problem.shape, *shape[1:]).to(device()) if shape != problem.shape else None
         self._chunk = max(1, _CHUNK_VALUES // max(problem.shape.size, shape.size))
-        room = hardware().bytes_for_images(resized=shape.area < problem.shape.area)
+        self._bytes, self._shrunk = 2 * len(rows) * shape.size, shape.area < problem.shape.area
         self._held: Tensor | None = None
-        if 2 * len(rows) * shape.size <= room:
-            self._held = torch.empty(len(rows), *shape[1:], shape.channels, dtype=torch.float16, device=device())
-            self._missing = np.ones(len(rows), bool)
-            if hardware().holds_images:
-                self._hold(np.arange(len(rows)))
+        if not hardware().holds_images and self._bytes <= hardware().bytes_for_images(self._shrunk):
+            self._make_room()
 
     @property
-    def on_card(self) -> bool:
-        return self._held is not None and hardware().holds_images
+    def streams_to_card(self) -> bool:
+        return self._held is None and hardware().holds_images
+
+    def upload(self, seconds: float) -> None:
+        """Put them all on the card, if there is room and it takes no longer than this."""
+        if not self.streams_to_card or len(self._rows) * self._pixels[0].nbytes > seconds * _UPLOAD_SPEED:
+            return
+        if self._bytes <= (room := hardware().bytes_for_images(self._shrunk)):
+            for other in _kept.values():
+                if self._bytes + other._bytes > room:
+                    other._held = None
+            self._make_room()
+            self._hold(np.arange(len(self._rows)))
+            hardware().synchronise()
 
     def __getitem__(self, indices: Tensor) -> Tensor:
         if self._held is None:
-            parts = list(self._read(indices.cpu().numpy()))
+            parts = list(self._read(indices.numpy()))
             images = parts[0] if len(parts) == 1 else torch.cat(parts)
             return images.contiguous(memory_format=torch.channels_last)
-        if not self.on_card:  # filled as needed, so that a short trial reads only what it uses
+        if not hardware().holds_images:  # filled as needed, so that a short trial reads only what it uses
             self._hold(np.unique(indices.numpy()[self._missing[indices.numpy()]]))
         return self._held[indices].float().permute(0, 3, 1, 2)
 
+    def levels(self, indices: np.ndarray) -> Tensor:
+        """As decoded, on the device. It doesn't wait for the copy, so the next batch is read while this one trains."""
+        buffer = hardware().host_buffer((len(indices), *self._pixels.shape[1:]), self._level_type)
+        self._pixels.take(self._rows[indices], 0, buffer.numpy(), "clip")  # the default mode copies twice
+        return buffer.to(device(), non_blocking=True)
+
+    def prepared(self, levels: Tensor) -> Tensor:
+        images = self._standardise(levels.float())
+        return self._resize(images) if self._resize else images
+
+    def _make_room(self) -> None:
+        size = (len(self._rows), *self.shape[1:], self.shape.channels)
+        self._held = torch.empty(size, dtype=torch.float16, device=device())
+        self._missing = np.ones(len(self._rows), bool)
+
     def _hold(self, indices: np.ndarray) -> None:
         assert self._held is not None
+        places = torch.from_numpy(indices).to(device())
         for start, images in zip(range(0, len(indices), self._chunk), self._read(indices), strict=True):
-            part = torch.from_numpy(indices[start : start + self._chunk]).to(device())
-            self._held[part] = images.permute(0, 2, 3, 1).clamp(-6e4, 6e4).half()
+            self._held[places[start : start + self._chunk]] = images.permute(0, 2, 3, 1).clamp(-6e4, 6e4).half()
         self._missing[indices] = False
 
     def _read(self, indices: np.ndarray) -> Iterator[Tensor]:
         for start in range(0, len(indices), self._chunk):
-            levels = torch.from_numpy(self._pixels[self._rows[indices[start : start + self._chunk]]])
-            images = self._standardise(levels.to(device()).float())
-            yield self._resize(images) if self._resize else images
+            yield self.prepared(self.levels(indices[start : start + self._chunk]))
 
 
-@lru_cache(maxsize=2)
-def _kept(path: str, rows: bytes, problem: Problem, shape: Shape) -> Images:
-    return Images(path, np.frombuffer(rows, np.int64), problem, shape)
+_kept: dict[object, Images] = {}  # the last used comes last
 
 
 def images_of(data: TrainingData, shape: Shape) -> Images:
-    return _kept(data.path, data.rows.astype(np.int64).tobytes(), data.problem, shape)
+    key = data.path, data.rows.tobytes(), data.problem, shape
+    images = _kept.pop(key, None)
+    while len(_kept) >= _KEPT_RESOLUTIONS:
+        del _kept[next(iter(_kept))]
+    _kept[key] = images or Images(data.path, data.rows, data.problem, shape)
+    return _kept[key]
+
+
+def forget_images() -> None:
+    _kept.clear()

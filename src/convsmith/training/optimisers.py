@@ -1,6 +1,7 @@
 """Adam, and Muon for convolution filters, behind one step whose rate is a tensor on the device."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -63,18 +64,20 @@ class Optimiser:
     def scale_rate(self, factor: float) -> None:
         torch.mul(self._peaks, factor, out=self._rates)
 
-    @torch.no_grad()
     def step(self) -> None:
-        self._adam.step()
-        for weight, momentum in zip(self._filters, self._momenta, strict=True):
-            assert weight.grad is not None
-            torch.add(weight.grad, momentum, alpha=_MOMENTUM, out=momentum)
-            # Channels last, as they lie in memory, so that nothing is copied.
-            ahead = weight.grad.add_(momentum, alpha=_MOMENTUM).permute(0, 2, 3, 1)
-            update = orthogonalised(ahead.flatten(1).to(self._quick)).reshape(ahead.shape).permute(0, 3, 1, 2)
-            weight.mul_(math.sqrt(len(weight)) / weight.norm()).addcmul_(update, self._rates[0], value=-1)
+        muon = [partial(self._muon_step, *pair) for pair in zip(self._filters, self._momenta, strict=True)]
+        hardware().side_by_side([self._adam.step, *muon])
         for weight in self._weights:
             weight.grad = None
+
+    @torch.no_grad()
+    def _muon_step(self, weight: Tensor, momentum: Tensor) -> None:
+        assert weight.grad is not None
+        torch.add(weight.grad, momentum, alpha=_MOMENTUM, out=momentum)
+        # Channels last, as they lie in memory, so that nothing is copied.
+        ahead = weight.grad.add_(momentum, alpha=_MOMENTUM).permute(0, 2, 3, 1)
+        update = orthogonalised(ahead.flatten(1).to(self._quick)).reshape(ahead.shape).permute(0, 3, 1, 2)
+        weight.mul_(math.sqrt(len(weight)) / weight.norm()).addcmul_(update, self._rates[0], value=-1)
 
     def state(self) -> dict[str, Tensor]:
         tensors = {f"muon/{place}": momentum for place, momentum in enumerate(self._momenta)}

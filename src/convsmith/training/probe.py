@@ -33,7 +33,7 @@ def fit_probe(data: TrainingData, job: Assignment, deadline: float | None) -> Pr
     network = Network(Architecture.parse(job.trial.architecture), data.problem)
     order = reading_order(data, fidelity.val_images)
     order = order[: max(fewest_probe_images(data.problem.classes), round(fidelity.epochs * len(order)))]
-    features = features_of(network, data, order, Recipe(**job.trial.recipe), deadline)
+    features = features_of(network, data, order, Recipe(**job.trial.recipe), deadline, job.pass_share)
     probe = fit_head(data, job, order[: len(features)], features)
     return probe._replace(head={f"layers.{len(network.layers) - 1}.{name}": t for name, t in probe.head.items()})
 
@@ -79,17 +79,23 @@ def reading_order(data: TrainingData, most_val: int | None) -> np.ndarray:
 
 @torch.no_grad()
 def features_of(
-    network: Network, data: TrainingData, order: np.ndarray, recipe: Recipe, deadline: float | None
+    network: Network,
+    data: TrainingData,
+    order: np.ndarray,
+    recipe: Recipe,
+    deadline: float | None,
+    pass_share: float = 1.0,
 ) -> Tensor:
     precision = number_type(recipe.precision)
     body: nn.Module = network.layers[:-1].to(device(), precision, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
     images = images_of(data, network.shape)
-    batch = hardware().feature_batch(network.shape.area)
+    batch = max(1, int(pass_share * hardware().feature_batch(network.shape.area)))
     parts: list[Tensor] = []
     least, done = fewest_probe_images(data.problem.classes), 0
-    for indices in torch.from_numpy(order).to(device()).split(batch):
+    for indices in torch.from_numpy(order).split(batch):
         before = time.monotonic()
         parts.append(body(images[indices].to(precision)).flatten(1).float())
+        hardware().synchronise()  # or the deadline would be held against work that is only queued
         done += len(indices)
         values = done * parts[0].shape[1]
         still_needed = (

@@ -6,11 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from convsmith.training.hardware import device
-
 
 def batches(
-    indices: np.ndarray, labels: np.ndarray, size: int, balance: float, seed: int, first_step: int = 0
+    indices: np.ndarray,
+    labels: np.ndarray,
+    size: int,
+    balance: float,
+    seed: int,
+    first_step: int = 0,
+    where: torch.device | str = "cpu",
 ) -> Iterator[Tensor]:
     """Full batches without end, each 2 x size: the images' indices, and a count that sets each one's mirroring.
 
@@ -21,7 +25,7 @@ def batches(
     odds = np.bincount(labels[indices])[labels[indices]] ** -float(balance)
     shares = np.cumsum(odds / odds.sum())
     epoch, skipped = divmod(first_step * size, len(indices))
-    waiting = torch.empty(2, 0, dtype=torch.long, device=device())
+    waiting = torch.empty(2, 0, dtype=torch.long, device=where)
     while True:
         rng = np.random.default_rng([seed, epoch])
         # Evenly spaced draws: with no balancing, that is each image exactly once.
@@ -29,6 +33,6 @@ def batches(
         drawn = shares.searchsorted((np.arange(len(indices)) + offset) / len(indices)).clip(max=len(indices) - 1)
         order = rng.permutation(drawn)[skipped:]
         fresh = torch.from_numpy(np.stack([indices[order], phases[order] + epoch]))
-        *full, waiting = torch.cat([waiting, fresh.to(device())], 1).split(size, 1)
+        *full, waiting = torch.cat([waiting, fresh.to(where)], 1).split(size, 1)
         yield from full
         epoch, skipped = epoch + 1, 0

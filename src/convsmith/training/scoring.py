@@ -9,7 +9,7 @@ from torch import Tensor
 from convsmith import metrics
 from convsmith.modules.network import Network
 from convsmith.modules.predictor import averaged
-from convsmith.training.hardware import autocast, device, hardware
+from convsmith.training.hardware import autocast, hardware
 from convsmith.training.images import Images
 
 _TRANSFORMS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -27,12 +27,13 @@ def logits_of(
     precision: str = "auto",
     views: Sequence[Sequence[int]] = ((),),
     transform: Callable[[Tensor], Tensor] = lambda images: images,
+    pass_share: float = 1.0,
 ) -> np.ndarray:
     was_training = network.training
     network.eval()
-    size = max(1, hardware().pixels_a_pass // (images.shape.area * len(views)))
+    size = max(1, int(pass_share * hardware().pixels_a_pass) // (images.shape.area * len(views)))
     parts = []
-    for part in torch.from_numpy(indices).to(device()).split(size):
+    for part in torch.from_numpy(indices).split(size):
         batch = transform(images[part]).contiguous(memory_format=torch.channels_last)
         with autocast(precision):
             parts.append(averaged(network, batch, views).float())
@@ -41,7 +42,7 @@ def logits_of(
 
 
 def symmetries_of(
-    network: Network, images: Images, indices: np.ndarray, labels: np.ndarray, logits: np.ndarray
+    network: Network, images: Images, indices: np.ndarray, labels: np.ndarray, logits: np.ndarray, pass_share: float
 ) -> list[str]:
     """A network that never saw mirrored images does as well on them only if the classes are symmetric.
 
@@ -53,8 +54,8 @@ def symmetries_of(
         return []  # it has learned too little to tell
 
     def holds(name: str) -> bool:
-        still_right = logits_of(network, images, indices, transform=_TRANSFORMS[name]).argmax(1) == labels
-        return not harmed(right, still_right, labels)
+        changed = logits_of(network, images, indices, transform=_TRANSFORMS[name], pass_share=pass_share)
+        return not harmed(right, changed.argmax(1) == labels, labels)
 
     if not holds("mirror"):
         return ["flip"] * holds("flip")

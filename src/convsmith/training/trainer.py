@@ -45,6 +45,7 @@ class Progress:
     step: int = 0
     share: float = 0.0  # of the schedule
     seconds: float = 0.0
+    untimed_steps: int = 0
     restarts: int = 0
     curve: list[tuple[float, float]] = field(default_factory=list)
     best_score: float = -1.0
@@ -85,7 +86,7 @@ class Trainer:
                 module.unfreeze(self.recipe.unfreeze)
             elif isinstance(module, Whitening):
                 sample = self.train[: max(8, 2**17 // network.shape.area)]
-                module.fit(self.images[torch.from_numpy(sample).to(device())])
+                module.fit(self.images[torch.from_numpy(sample)])
             elif self.recipe.init == "xavier" and isinstance(module, nn.Conv2d | nn.Linear):
                 xavier(module)
         if self.job.weights and not self.progress.restarts:
@@ -93,12 +94,14 @@ class Trainer:
         self._optimiser = Optimiser(trained, self.recipe)
 
     def _stepper(self, calm: bool) -> Callable[[Tensor], None]:
-        step = partial(self._step, self.recipe.calmed() if calm else self.recipe)
-        return hardware().accelerated(step) if self.images.on_card else step
+        step = hardware().accelerated(partial(self._step, self.recipe.calmed() if calm else self.recipe))
+        if not self.images.streams_to_card:
+            return step
+        return lambda batch: step(batch.to(device(), non_blocking=True), self.images.levels(batch[0].numpy()))
 
-    def _step(self, augmentation: Recipe, batch: Tensor) -> None:
+    def _step(self, augmentation: Recipe, batch: Tensor, levels: Tensor | None = None) -> None:
         indices, phases = batch
-        images = augment(self.images[indices], phases, augmentation)
+        images = augment(self.images[indices] if levels is None else self.images.prepared(levels), phases, augmentation)
         with autocast(self.recipe.precision):
             logits = self.network.classify(images).float()
             distilled = self._distillation(indices) if self._distillation else None
@@ -112,20 +115,29 @@ class Trainer:
         if self.val_logits is not None:  # twice, since they have less time left to be learned
             held_out = np.flatnonzero(self.data.folds == 0)
             indices = np.concatenate([self.train, held_out, held_out])
-        return batches(indices, self.data.labels, self.batch, self.recipe.balance, self.job.seed, self.progress.step)
+        where = "cpu" if self.images.streams_to_card else device()
+        return batches(
+            indices, self.data.labels, self.batch, self.recipe.balance, self.job.seed, self.progress.step, where
+        )
 
     def run(self, seconds: float | None, pause_after: float) -> bool:
         """Train until the steps or the seconds are used up. False if it paused first."""
         now, began, start = self.progress, time.monotonic(), replace(self.progress)
         stepper, stream, self._noted_at = lru_cache(maxsize=1)(self._stepper), self._batches(), now.step
         self._loss_sum.zero_()
+        settled = now.step + hardware().start_up_steps
         while now.share < 1:
+            if now.step == settled > start.step:  # the schedule's clock starts here, and so does the speed's
+                hardware().synchronise()
+                lost = time.monotonic() - began
+                now.seconds, now.untimed_steps = start.seconds, now.untimed_steps + now.step - start.step
+                began, start, seconds = began + lost, replace(now), seconds and max(seconds - lost, 1e-3)
             self._optimiser.scale_rate(self._rate_factor())
             stepper(now.share > 1 - self.recipe.calm)(next(stream))
             now.step += 1
-            if now.step % 16 == 0 and self.images.on_card:  # or the clock would run ahead of the card
+            if now.step % 16 == 0 or now.step == self.steps:  # or the clock would run ahead of the card
                 hardware().synchronise()
-            self._advance(start, spent := time.monotonic() - began, seconds)
+            self._advance(start, spent := time.monotonic() - began, seconds if now.step > settled else None)
             epoch = self._epoch_just_ended()
             if self._should_stop(epoch):
                 break
@@ -202,7 +214,8 @@ class Trainer:
         return bool(min(loss for _, loss in now.curve[-3:]) > -0.998 * targets @ np.log(targets))
 
     def score_validation(self) -> np.ndarray:
-        logits = logits_of(self.network, self.images, self.val, self.recipe.precision, self.job.trial.test_time_flips)
+        views, share = self.job.trial.test_time_flips, self.job.pass_share
+        logits = logits_of(self.network, self.images, self.val, self.recipe.precision, views, pass_share=share)
         if not np.isfinite(logits).all():
             raise DivergedError("its outputs aren't finite")
         return logits

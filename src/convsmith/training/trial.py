@@ -1,50 +1,73 @@
 """What a worker does with an assignment."""
 
+import math
+import re
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 import torch
 
 from convsmith import metrics
+from convsmith.core.architecture import Architecture
 from convsmith.core.trial import Result
-from convsmith.core.work import Assignment, Outcome, TeacherFeatures, TrainingData
-from convsmith.modules.network import to_bytes
+from convsmith.core.work import Assignment, DeviceError, Outcome, TeacherFeatures, TrainingData
+from convsmith.modules.network import input_shape, to_bytes
 from convsmith.training.distilling import principal_components
-from convsmith.training.hardware import device
+from convsmith.training.hardware import hardware
+from convsmith.training.images import images_of
 from convsmith.training.probe import fit_probe
 from convsmith.training.scoring import symmetries_of
 from convsmith.training.trainer import Trainer
 
+_NO_MEMORY = re.compile("allocate memory|out of memory|ALLOC(ATION)?_FAILED")
 _SYMMETRY_IMAGES = 400
 _MACS_A_THREAD = 10**9  # with less in a step, threads spend their time waiting for each other
 
 
 def run_trial(data: TrainingData, job: Assignment) -> Outcome:
-    began, deadline = time.monotonic(), _set_up(data, job)
-    try:
+    with _named_faults():
+        deadline = _set_up(data, job)
+        began = time.monotonic()
         outcome = (_probe if job.trial.family == "frozen" else _train)(data, job, deadline)
-    except (RuntimeError, MemoryError) as error:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
-            raise MemoryError(str(error)[:200] or "out of memory") from None
-        raise
     return replace(outcome, result=replace(outcome.result, seconds=time.monotonic() - began))
 
 
 def teach(data: TrainingData, job: Assignment) -> tuple[Result, TeacherFeatures]:
     """How well a frozen backbone does, and what it sees in each image."""
-    probe = fit_probe(data, job, _set_up(data, job))
-    features = principal_components(probe.features, torch.from_numpy(data.folds[probe.indices] > 0))
+    with _named_faults():
+        probe = fit_probe(data, job, _set_up(data, job))
+        features = principal_components(probe.features, torch.from_numpy(data.folds[probe.indices] > 0))
     return _scored(probe.logits, data.labels[: len(probe.logits)], job), TeacherFeatures(probe.indices, features)
 
 
+@contextmanager
+def _named_faults() -> Iterator[None]:
+    """Tell the faults after which a worker must be replaced from those of one candidate."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
+            raise MemoryError(str(error)[:200] or "out of memory") from None
+        if isinstance(error, torch.AcceleratorError) or not hardware().works():
+            raise DeviceError(str(error).partition("\n")[0]) from None
+        raise
+
+
 def _set_up(data: TrainingData, job: Assignment) -> float | None:
-    """Returns the deadline."""
-    fidelity = job.trial.fidelity
-    device()
+    """Returns the deadline. Later trials gain from an upload too, so it moves this one's, up to the stage's cut-off."""
+    began, fidelity = time.monotonic(), job.trial.fidelity
+    hardware()
     work = job.trial.macs * min(job.trial.recipe["batch"], len(data.rows))
     torch.set_num_threads(min(fidelity.threads, 1 + work // _MACS_A_THREAD))
-    return None if fidelity.seconds is None else time.monotonic() + fidelity.seconds
+    images = images_of(data, input_shape(Architecture.parse(job.trial.architecture), data.problem))
+    if fidelity.seconds is None:
+        images.upload(math.inf)
+        return None
+    images.upload(min(job.spare_seconds, fidelity.seconds) + fidelity.seconds / 4)
+    return fidelity.seconds + min(time.monotonic(), began + job.spare_seconds)
 
 
 def _scored(logits: np.ndarray, labels: np.ndarray, job: Assignment) -> Result:
@@ -83,13 +106,15 @@ def _train(data: TrainingData, job: Assignment, deadline: float | None) -> Outco
         _scored(np.concatenate(all_logits), data.labels[np.concatenate(all_indices)], job),
         state="stopped" if progress.cut_short else "done",
         images=progress.step * trainer.batch,
-        images_per_second=progress.step * trainer.batch / progress.seconds,
+        images_per_second=(progress.step - progress.untimed_steps) * trainer.batch / progress.seconds,
         curve=progress.curve[:: max(1, len(progress.curve) // 20)],
     )
     if not _sets_record(result, job):
         return Outcome(result)
     if job.check_symmetries:
         few = val[:_SYMMETRY_IMAGES]
-        found = symmetries_of(trainer.network, trainer.images, few, data.labels[few], logits[: len(few)])
+        found = symmetries_of(
+            trainer.network, trainer.images, few, data.labels[few], logits[: len(few)], job.pass_share
+        )
         result = replace(result, symmetries=found)
     return Outcome(result, logits, to_bytes(trainer.network.state_dict()))

@@ -42,20 +42,19 @@ class _Actor:
 
 
 class Cluster:
-    def __init__(self, ray: Any, use_cards: bool) -> None:
+    def __init__(self, ray: Any) -> None:
         self.ray = ray
-        self.cards = int(ray.cluster_resources().get("GPU", 0)) * use_cards
+        self.cards = int(ray.cluster_resources().get("GPU", 0))
         self.cores = int(ray.cluster_resources().get("CPU", 0))
         self.copies: dict[tuple[str, str], str] = {}  # node and our path: the path there
         self.sending: dict[str, Lock] = defaultdict(Lock)
 
-    def workers(self, count: int | None) -> list["RayWorker"]:
-        count = count or self.cards or self.cores
-        if not 0 < count <= (self.cores if not self.cards else 4 * self.cards):
-            raise InputError(
-                f"--ray: the cluster's {self.cores} cores and {self.cards} GPUs can't hold {count} workers"
-            )
-        resources = {"num_cpus": 0, "num_gpus": 1 / -(-count // self.cards)} if self.cards else {"num_cpus": 1}
+    def workers(self, count: int | None, use_cards: bool) -> list["RayWorker"]:
+        cards = self.cards * use_cards
+        count = count or cards or self.cores
+        if not 0 < count <= (4 * cards or self.cores):
+            raise InputError(f"--ray: the cluster's {self.cores} cores and {cards} GPUs can't hold {count} workers")
+        resources = {"num_cpus": 0, "num_gpus": 1 / -(-count // cards)} if cards else {"num_cpus": 1}
         return [RayWorker(self, resources) for _ in range(count)]
 
 
@@ -106,7 +105,7 @@ class RayWorker:
 
 
 @contextmanager
-def connected(address: str, use_cards: bool) -> Iterator[Cluster]:
+def connected(address: str) -> Iterator[Cluster]:
     try:
         import ray
     except ImportError:
@@ -115,7 +114,7 @@ def connected(address: str, use_cards: bool) -> Iterator[Cluster]:
         ray.init(address, log_to_driver=False, logging_level="ERROR")
     except ConnectionError as error:
         raise InputError(f"--ray: can't reach {address}: {str(error)[:300]}") from None
-    cluster = Cluster(ray, use_cards)
+    cluster = Cluster(ray)
     try:
         yield cluster
     finally:
