@@ -57,10 +57,10 @@ class Curves:
         self._pretrained = {key: _surface(own) for key, own in points.items()}
         self._areas = {key: min(point[0] for point in own) for key, own in points.items()}
         usual = max(self._scratch.values(), key=len)
-        self._usual = _surface([(self._params(network), images, value) for network, images, value in usual])
+        self._usual = _surface([(self._size(network), images, value) for network, images, value in usual])
         # Each other design by how it differs from the usual one, at the same size and training.
         self._offsets = {
-            design: sorted((math.log(n), value - self._usual(self._params(network), n)) for network, n, value in own)
+            design: sorted((math.log(n), value - self._usual(self._size(network), n)) for network, n, value in own)
             for design, own in self._scratch.items()
         }
 
@@ -68,8 +68,10 @@ class Curves:
         first = architecture.layers[0]
         return first.height * first.width if isinstance(first, Resize) else self.shape.area
 
-    def _params(self, architecture):
-        return max(architecture.cost(self.shape).params, 1)
+    def _size(self, architecture):
+        """Neither parameters nor arithmetic come free."""
+        _, params, macs = architecture.cost(self.shape)
+        return max(math.sqrt(params * macs), 1)
 
     def relative_error(self, family, text, images, symmetric=True):
         architecture, images = Architecture.parse(text), max(images, 1)
@@ -90,7 +92,7 @@ class Curves:
             near = same if len(same) > 3 else near[:3]
             design = near[zlib.crc32(design.encode()) % len(near)]
         offset = np.interp(math.log(images), *zip(*self._offsets[design], strict=True))
-        return self._usual(self._params(architecture), images) + offset
+        return self._usual(self._size(architecture), images) + offset
 
     def _on_backbone(self, family, name, depth, area, images):
         recorded, whole = self._pretrained, max(BACKBONES[name].cuts)

@@ -194,8 +194,11 @@ class Simulation:
         first.set_result(answer)
         return SimpleNamespace(done=[future for future in futures if future.done()])
 
-    def _evaluate(self, store, dataset, rows, choice, calibration, folder, latency_ms, *_, **__):
-        self.now += self.world.test_images * latency_ms / 1000 / self.world.cores
+    def _evaluate(self, store, dataset, rows, choice, calibration, folder, latency_ms, *_):
+        seconds, world = self.world.test_images * latency_ms / 1000 / self.world.cores, self.world
+        if world.card and seconds > 2:
+            seconds = min(seconds, 2 + seconds * world.cores * 10 / world.speed)
+        self.now += seconds
         total = sum(scale * self.true_logits[t.id] for t, scale in zip(choice.trials, choice.scales, strict=True))
         score = metrics.score(metrics.softmax(total[self.val_images :]), self.labels[self.val_images :], self.metric)
         (folder / "predictions.npz").touch()

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 
 from convsmith.core.architecture import Architecture
 from convsmith.core.layers import Conv
-from convsmith.core.trial import Fidelity, Trial
+from convsmith.core.trial import Trial
 from convsmith.core.work import Machine, useful_threads
 from convsmith.families import FAMILIES
 
+SLOW_TEST_SECONDS = 2.0  # on the CPU; beyond this a card of this machine scores the test split
+_FLOAT32_SHARE = 1 / 30  # of a card's peak in half precision
 _THREAD_EFFICIENCY = 0.85
 _LAYER_SECONDS = 4e-6  # the fixed cost of a layer in ONNX Runtime
 _VALUE_SECONDS = 5e-9
@@ -30,6 +32,7 @@ class Costs:
     test_images: int
     image_values: int  # each is scaled and resized, whatever the network
     latency_factors: dict[str, float] = field(default_factory=dict)  # measured over estimated, by kind of network
+    tests_on_card: bool = False
     # For each group of trials, the weighted sum of the logs of measured over guessed speed, and the sum of weights.
     _evidence: dict[Hashable, tuple[float, float]] = field(default_factory=lambda: defaultdict(lambda: (0.0, 0.0)))
 
@@ -42,7 +45,7 @@ class Costs:
         return self._guess(trial, architecture) * math.exp(correction)
 
     def _guess(self, trial: Trial, architecture: Architecture) -> float:
-        fidelity: Fidelity = trial.fidelity
+        fidelity = trial.fidelity
         threads = min(fidelity.threads, useful_threads(trial.macs * trial.recipe["batch"]))
         alone = FAMILIES[trial.family].images_per_second(architecture, trial.macs, self.machine)
         return float(alone * threads**_THREAD_EFFICIENCY / fidelity.sharing)
@@ -78,10 +81,13 @@ class Costs:
         """The seconds that a member adds to export, checking and testing."""
         architecture = architecture or Architecture.parse(trial.architecture)
         tracing = 1.8 if architecture.backbone else 0.25 + 0.015 * len(list(architecture))
-        latency = self.latency(architecture, trial.macs, len(trial.test_time_flips))
-        return self.machine.python_slowness * (tracing + trial.params * 6.5e-8) + latency * (
-            6 + self.test_images / self.cores
-        )
+        views, machine = len(trial.test_time_flips), self.machine
+        latency = self.latency(architecture, trial.macs, views)
+        testing = latency * self.test_images / self.cores
+        if self.tests_on_card and testing > SLOW_TEST_SECONDS:  # in float32, and with a sample checked on the CPU
+            on_card = self.test_images * views * trial.macs / (_FLOAT32_SHARE * machine.inference_macs)
+            testing = min(testing, SLOW_TEST_SECONDS + self.loading(trial, architecture) + on_card + 4 * latency)
+        return machine.python_slowness * (tracing + trial.params * 6.5e-8) + 6 * latency + testing
 
     @property
     def closing(self) -> float:

@@ -13,14 +13,13 @@ from convsmith.core.errors import RunError
 from convsmith.core.work import Member
 from convsmith.data.dataset import PIXELS, Dataset
 from convsmith.engine.choosing import Choice, calibration_of
+from convsmith.engine.costs import SLOW_TEST_SECONDS
 from convsmith.engine.evaluation import evaluate_on_test
 from convsmith.engine.exporting import Exporter
 from convsmith.runtime import CORES
 from convsmith.store import Store
 from convsmith.workers.pool import WorkerPool
 from convsmith.workers.tasks import Task, TaskError
-
-SLOW_TEST_SECONDS = 2.0  # on the CPU; beyond this a card of this machine scores the test split
 
 
 class TooSlowError(RunError):
@@ -69,7 +68,7 @@ class Delivery:
         """The model's probabilities, or None if they are left to the CPU."""
         context, seconds = self.exporter.context, latency * len(rows) / CORES
         try:
-            if not context.measured.machine.cards or context.config.ray or seconds < SLOW_TEST_SECONDS:
+            if not context.measured.tests_on_card or seconds < SLOW_TEST_SECONDS:
                 return None
             arguments = folder.absolute(), self.dataset.folder.absolute() / PIXELS, rows
             task = Task("convsmith.export.scoring:probabilities_of", arguments, timeout=30 + seconds)

@@ -11,12 +11,12 @@ from convsmith.core.work import Assignment, Outcome, TrainingData
 from convsmith.engine.history import TrialHistory
 from convsmith.engine.progress import Clock, Listener, Status
 from convsmith.engine.rounds import Round
+from convsmith.families import FAMILIES
 from convsmith.store import write_atomically
 from convsmith.workers.pool import WorkerPool
 from convsmith.workers.tasks import Task, TaskError, WorkerLostError
 
 T = TypeVar("T")
-TRAIN = "convsmith.training.trial:run_trial"
 _TICK_SECONDS = 0.25
 _SAVE_CLOCK_SECONDS = 1.0
 _HOPELESS_FAILURES = 12
@@ -43,7 +43,7 @@ class Dispatcher:
     listener: Listener
     assign: Callable[[Trial], Assignment]
     expected_seconds: Callable[[Trial], float]
-    function: str = TRAIN
+    function: str | None = None  # in place of each family's own
     _flights: dict[Future[Any], _Flight] = field(default_factory=dict)
     _clock_saved: float = 0.0
 
@@ -93,9 +93,10 @@ class Dispatcher:
         spare = max(flight.cut_off - flight.ends, 0) if flight.cut_off and flight.ends else 0.0
         job = replace(job, spare_seconds=spare, pass_share=flight.pass_share)
         expected = seconds or 5 * self.expected_seconds(trial)
-        if trial.family != "frozen" and trial.fidelity.folds == 1:
+        family = FAMILIES[trial.family]
+        if family.iterative and trial.fidelity.folds == 1:
             expected = min(expected, 2 * job.pause_after)
-        return Task(self.function, (self.data, job), timeout=2 * expected + _GRACE_SECONDS)
+        return Task(self.function or family.fit, (self.data, job), timeout=2 * expected + _GRACE_SECONDS)
 
     def _receive(self, future: Future[Any]) -> Trial | None:
         flight = self._flights.pop(future)

@@ -34,7 +34,7 @@ def opened(
     """Workers start, and weights download, while the data is decoded."""
     supply = BackboneSupply(store, config, listener.note)
     listener.status(Status("read", current.budget))
-    with acquire_resources(config, with_timm=supply.needs_timm) as resources:
+    with acquire_resources(config, supply.needs_timm, listener.note) as resources:
         dataset = get_dataset()
         backbones = supply.names(resources.exporters)
         data = dataset.training_data(config.seed, store.own_backbones())
@@ -50,6 +50,7 @@ def opened(
             len(dataset.rows(TEST)),
             data.problem.shape.size,
             store.get(LATENCY_FACTORS, {}),
+            tests_on_card=bool(resources.machine().cards and not config.ray),
         )
         workers = len(resources.trainers), resources.threads, resources.most_threads
         context = PlanningContext(

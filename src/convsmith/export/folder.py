@@ -60,10 +60,12 @@ def _backbone_names(members: list[Member]) -> list[str]:
 
 
 def _trained(member: Member, problem: Problem) -> Network:
-    frozen = member.trial.family == "frozen"  # only its head was stored
-    network = Network(Architecture.parse(member.trial.architecture), problem, load_pretrained=frozen)
-    if member.weights_path:
-        network.load_state_dict(load_file(member.weights_path), strict=not frozen)
+    architecture = Architecture.parse(member.trial.architecture)
+    weights = load_file(member.weights_path) if member.weights_path else {}
+    only_head = bool(architecture.backbone) and not any(".body." in name for name in weights)
+    network = Network(architecture, problem, load_pretrained=only_head)
+    if weights:
+        network.load_state_dict(weights, strict=not only_head)
     return network
 
 

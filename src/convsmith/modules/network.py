@@ -12,12 +12,6 @@ from convsmith.modules.backbone import PretrainedBackbone
 from convsmith.modules.basic import Apply, Linear, Resizing, SameConv, Whitening, same_pool
 
 
-def input_shape(architecture: Architecture, problem: Problem) -> L.Shape:
-    """Of the images once they are resized."""
-    first = architecture.layers[0]
-    return first.cost(problem.shape).shape if isinstance(first, L.Resize) else problem.shape
-
-
 class Network(nn.Module):
     """Standardised NCHW images in, logits out. The trainer resizes beforehand, so it calls `classify`."""
 
@@ -26,7 +20,7 @@ class Network(nn.Module):
         self._problem, self._load_pretrained = problem, load_pretrained
         leading = int(isinstance(architecture.layers[0], L.Resize))
         self.resize = self._chain(architecture.layers[:leading], problem.shape)
-        self.shape = input_shape(architecture, problem)
+        self.shape = architecture.input_shape(problem.shape)
         self.layers = self._chain(architecture.layers[leading:], self.shape)
 
     def forward(self, images: Tensor) -> Tensor:

@@ -13,8 +13,9 @@ import torch
 from convsmith import metrics
 from convsmith.core.architecture import Architecture
 from convsmith.core.trial import Result
-from convsmith.core.work import Assignment, DeviceError, Outcome, TeacherFeatures, TrainingData
-from convsmith.modules.network import input_shape, to_bytes
+from convsmith.core.work import Assignment, DeviceError, Outcome, TeacherFeatures, TrainingData, useful_threads
+from convsmith.families import FAMILIES
+from convsmith.modules.network import to_bytes
 from convsmith.training.distilling import principal_components
 from convsmith.training.hardware import hardware
 from convsmith.training.images import images_of
@@ -24,14 +25,13 @@ from convsmith.training.trainer import Trainer
 
 _NO_MEMORY = re.compile("allocate memory|out of memory|ALLOC(ATION)?_FAILED")
 _SYMMETRY_IMAGES = 400
-_MACS_A_THREAD = 10**9  # with less in a step, threads spend their time waiting for each other
 
 
 def run_trial(data: TrainingData, job: Assignment) -> Outcome:
     with _named_faults():
         deadline = _set_up(data, job)
         began = time.monotonic()
-        outcome = (_probe if job.trial.family == "frozen" else _train)(data, job, deadline)
+        outcome = (_train if FAMILIES[job.trial.family].iterative else _probe)(data, job, deadline)
     return replace(outcome, result=replace(outcome.result, seconds=time.monotonic() - began))
 
 
@@ -61,8 +61,8 @@ def _set_up(data: TrainingData, job: Assignment) -> float | None:
     began, fidelity = time.monotonic(), job.trial.fidelity
     hardware()
     work = job.trial.macs * min(job.trial.recipe["batch"], len(data.rows))
-    torch.set_num_threads(min(fidelity.threads, 1 + work // _MACS_A_THREAD))
-    images = images_of(data, input_shape(Architecture.parse(job.trial.architecture), data.problem))
+    torch.set_num_threads(min(fidelity.threads, useful_threads(work)))
+    images = images_of(data, Architecture.parse(job.trial.architecture).input_shape(data.problem.shape))
     if fidelity.seconds is None:
         images.upload(math.inf)
         return None
