@@ -16,6 +16,7 @@ from recorded import SETS
 from simulator import World, simulate
 
 BUDGETS = (30, 120, 600)
+JUDGED = [name for name in SETS if name != "mnist"]
 
 
 def leave_out(name):
@@ -29,7 +30,7 @@ def leave_out(name):
 
 def main(path, seeds=8):
     results = json.loads(path.read_text()) if path.exists() else {}
-    for name in SETS:
+    for name in JUDGED:
         runs = {f"{name} {budget} {seed}": (budget, seed) for budget, seed in product(BUDGETS, range(seeds))}
         if runs.keys() - results.keys():
             leave_out(name)
@@ -38,10 +39,10 @@ def main(path, seeds=8):
             run = simulate(World(name, seed=seed), budget=budget)
             results[key] = {"error": max(run.error, 1e-3), "seconds": run.seconds}
             path.write_text(json.dumps(results))
-    errors = np.array([[[results[f"{n} {b} {s}"]["error"] for s in range(seeds)] for b in BUDGETS] for n in SETS])
+    errors = np.array([[[results[f"{n} {b} {s}"]["error"] for s in range(seeds)] for b in BUDGETS] for n in JUDGED])
     print(f"{'Error, %':16}", *(f"{budget:>6}s" for budget in BUDGETS))
     for name, row in [
-        *zip(SETS, errors.mean(2), strict=True),
+        *zip(JUDGED, errors.mean(2), strict=True),
         ("geometric mean", np.exp(np.log(errors.mean(2)).mean(0))),
     ]:
         print(f"{name:16}", *(f"{100 * error:7.2f}" for error in row))

@@ -1,109 +1,117 @@
-"""The score of any network after any training, interpolated from `curves.json`. It shares nothing with the forecast."""
+"""The score of any network after any training, interpolated from `curves.json`.
+
+A Gaussian process for each family fills the gaps in a set's records, partly from the other sets'. It uses none of the
+forecast's terms. `python benchmarks/recorded.py` prints its likeliest scales.
+"""
 
 import json
 import math
 import zlib
-from collections import defaultdict
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+from scipy.linalg import cho_factor, cho_solve
+from scipy.special import expit, logit
 
 from convsmith.core.architecture import Architecture
 from convsmith.core.backbones import BACKBONES
 from convsmith.core.layers import Conv, Resize, Shape
 
 SETS = json.loads(Path(__file__).with_name("curves.json").read_text())["sets"]
+# Three lengths, then the standard deviation of each part of the kernel, and of the noise.
+SCALES = {
+    "scratch": [3.59, 5.7, 6.48, 0.86, 0.85, 0.05, 0.98, 0.76, 1.07, 0.02, 0.08],
+    "fine-tuned": [1.27, 8.08, 3.59, 0.48, 0.2, 0.31, 1.11, 0.48, 0.4, 0.31, 0.04],
+    "frozen": [5.29, 3.18, 4.3, 1.22, 0.38, 0.33, 0.9, 0.31, 0.93, 0.31, 0.1],
+}
 
 
-def _design(architecture):
-    return str(architecture.edited(lambda layer: replace(layer, filters=8) if isinstance(layer, Conv) else layer))
+def _point(name, architecture, images):
+    """Its set, its design or backbone, and three numbers."""
+    shape, first = Shape(*SETS[name]["shape"]), architecture.layers[0]
+    area = math.log((first.height * first.width if isinstance(first, Resize) else shape.area) / 96**2)
+    if layer := architecture.backbone:
+        return name, layer.name, math.log(images / 2000), 4 * (layer.depth / max(BACKBONES[layer.name].cuts) - 1), area
+    design = architecture.edited(lambda layer: replace(layer, filters=8) if isinstance(layer, Conv) else layer)
+    _, params, macs = architecture.cost(shape)
+    size = math.log(max(params * macs, 1) / 1e12) / 2  # neither parameters nor arithmetic come free
+    return name, str(design), math.log(images / 20_000), size, area
 
 
-def _surface(points):
-    """From (size, images, value) to a function of the first two: linear between points in logs, and flat beyond."""
-    curves = defaultdict(dict)
-    for size, images, value in points:
-        curves[math.log(size)][math.log(images)] = value
-    curves = {size: np.array(sorted(curve.items())).T for size, curve in sorted(curves.items())}
-
-    def at(size, images):
-        values = []
-        for xs, ys in curves.values():
-            short = max(xs[0] - math.log(images), 0)  # with less training than any record, it tends to chance
-            values.append(np.interp(math.log(images), xs, ys) * math.exp(-0.7 * short))
-        return float(np.interp(math.log(size), list(curves), values))
-
-    return at
+def _kernel(first, second, scales):
+    (x, y), parts = (np.array([point[2:] for point in points]) / scales[:3] for points in (first, second)), scales[3:]
+    same_set, same_kind = (np.array([p[i] for p in first])[:, None] == np.array([p[i] for p in second]) for i in (0, 1))
+    linear, near, weights = x @ y.T, np.exp(-np.square(x[:, None] - y).sum(2) / 2), np.square(parts)
+    own = weights[3] + weights[4] * linear + weights[5] * near + weights[6] * same_kind
+    return 4 + weights[0] * linear + (weights[1] + weights[2] * same_kind) * near + same_set * own
 
 
-class Curves:
-    """Values are logs of the error over that of guessing."""
-
-    def __init__(self, name):
-        self.facts = facts = SETS[name]
-        self.shape, counts = Shape(*facts["shape"]), np.array(facts["counts"])
-        guessing = 1 - (counts.max() / counts.sum() if facts["metric"] == "accuracy" else 1 / len(counts))
-        self._scratch, points = defaultdict(list), defaultdict(list)
-        for record in facts["records"]:
-            architecture = Architecture.parse(record["architecture"])
-            value = math.log(min(max(1 - record["score"], 0.5 / record["scored_on"]) / guessing, 1))
-            if layer := architecture.backbone:
-                key = record["family"], layer.name, layer.depth
-                points[key].append((self._area(architecture), record["images"], value))
-            else:
-                self._scratch[_design(architecture)].append((architecture, record["images"], value))
-        self._pretrained = {key: _surface(own) for key, own in points.items()}
-        self._areas = {key: min(point[0] for point in own) for key, own in points.items()}
-        usual = max(self._scratch.values(), key=len)
-        self._usual = _surface([(self._size(network), images, value) for network, images, value in usual])
-        # Each other design by how it differs from the usual one, at the same size and training.
-        self._offsets = {
-            design: sorted((math.log(n), value - self._usual(self._size(network), n)) for network, n, value in own)
-            for design, own in self._scratch.items()
-        }
-
-    def _area(self, architecture):
-        first = architecture.layers[0]
-        return first.height * first.width if isinstance(first, Resize) else self.shape.area
-
-    def _size(self, architecture):
-        """Neither parameters nor arithmetic come free."""
-        _, params, macs = architecture.cost(self.shape)
-        return max(math.sqrt(params * macs), 1)
-
-    def relative_error(self, family, text, images, symmetric=True):
-        architecture, images = Architecture.parse(text), max(images, 1)
-        if layer := architecture.backbone:
-            value = self._on_backbone(family, layer.name, layer.depth, self._area(architecture), images)
-        else:
-            value = self._from_scratch(architecture, images)
-        # The curves were recorded with the set's symmetries, which pay once the images come round often.
-        missed = 0 if symmetric or family == "frozen" else min(images / self.facts["images"] / 100, 0.15)
-        return math.exp(min(value + missed, 0))
-
-    def _from_scratch(self, architecture, images):
-        design = _design(architecture)
-        if design not in self._offsets:  # it does as one of the three recorded designs of the nearest resolution
-            area = self._area(architecture)
-            near = sorted(self._scratch, key=lambda d: abs(math.log(self._area(self._scratch[d][0][0]) / area)))
-            same = [d for d in near if self._area(self._scratch[d][0][0]) == area]
-            near = same if len(same) > 3 else near[:3]
-            design = near[zlib.crc32(design.encode()) % len(near)]
-        offset = np.interp(math.log(images), *zip(*self._offsets[design], strict=True))
-        return self._usual(self._size(architecture), images) + offset
-
-    def _on_backbone(self, family, name, depth, area, images):
-        recorded, whole = self._pretrained, max(BACKBONES[name].cuts)
-        if (key := (family, name, depth)) in recorded:
-            return recorded[key](area, images) * min(area / self._areas[key], 1) ** 0.25
-        if family == "frozen":  # each share of the depth that is cut off loses as much of the gain over guessing
-            return recorded[family, name, whole](area, images) * (depth / whole) ** 0.7
-        # Fine-tuning halves a backbone's difference from ResNet-18.
-        ahead = self._on_backbone("frozen", name, depth, area, images)
-        ahead -= self._on_backbone("frozen", "resnet18", 3, area, images)
-        return min(recorded[family, "resnet18", 3](area, images) + ahead / 2, 0)
+def _guessing(facts):
+    counts = np.array(facts["counts"])
+    return 1 - (counts.max() / counts.sum() if facts["metric"] == "accuracy" else 1 / len(counts))
 
 
-curves_of = cache(Curves)
+@cache
+def _records(family):
+    """Points, the log odds of their errors over that of guessing, and the variance of those."""
+    rows = []
+    for name, facts in SETS.items():
+        for record in (record for record in facts["records"] if record["family"] == family):
+            count = record["scored_on"] * _guessing(facts)
+            share = np.clip((1 - record["score"]) / _guessing(facts), 0.5 / count, 0.95)
+            point = _point(name, Architecture.parse(record["architecture"]), record["images"])
+            rows.append((point, logit(share), min(0.3 / (count * share * (1 - share) ** 2), 0.5)))
+    points, values, variances = zip(*rows, strict=True)
+    return points, np.array(values), np.array(variances)
+
+
+def _solved(family, scales):
+    points, values, variances = _records(family)
+    factor = cho_factor(_kernel(points, points, scales) + np.diag(variances + scales[-1] ** 2))
+    weights = cho_solve(factor, values)
+    return weights, values @ weights / 2 + np.log(np.diag(factor[0])).sum()
+
+
+@cache
+def _weights(family):
+    return _solved(family, SCALES[family])[0]
+
+
+def _log_odds(family, name, architecture, images):
+    """Training beyond any record gains nothing, and nor does size."""
+    points, facts = _records(family)[0], SETS[name]
+    epochs = {"scratch": 200, "fine-tuned": 50}.get(family, 1)
+    point = _point(name, architecture, min(images, epochs * (facts["images"] - facts["val_images"])))
+    point = *point[:2], *np.minimum(point[2:], np.max([other[2:] for other in points], 0))
+    value = float(_kernel([point], points, SCALES[family])[0] @ _weights(family))
+    if not any(other[:2] == point[:2] for other in points):  # an unrecorded design differs as recorded ones do
+        value += SCALES[family][-2] * np.random.default_rng(zlib.crc32(repr(point[:2]).encode())).normal()
+    return value
+
+
+def relative_error(name, family, text, images, symmetric=True):
+    """As a share of the error of guessing."""
+    architecture, images = Architecture.parse(text), max(images, 1)
+    layer = architecture.backbone
+    if family == "fine-tuned" and not any(point[1] == layer.name for point in _records(family)[0]):
+        # Fine-tuning is taken to halve a backbone's difference from ResNet-18.
+        usual = architecture.edited(lambda x: replace(x, name="resnet18", depth=4) if x == layer else x)
+        ahead = _log_odds("frozen", name, architecture, images) - _log_odds("frozen", name, usual, images)
+        value = _log_odds(family, name, usual, images) + ahead / 2
+    else:
+        value = _log_odds(family, name, architecture, images)
+    # The curves were recorded with the set's symmetries, which pay once the images come round often.
+    missed = 0 if symmetric or family == "frozen" else min(images / SETS[name]["images"] / 100, 0.15)
+    return float(expit(value + missed))
+
+
+if __name__ == "__main__":
+    from scipy.optimize import minimize
+
+    for family, start in SCALES.items():
+        best = minimize(
+            lambda x, f=family: _solved(f, np.exp(x))[1], np.log(start), method="L-BFGS-B", options={"maxiter": 15}
+        )
+        print(f'"{family}": {np.exp(best.x).round(2).tolist()},')

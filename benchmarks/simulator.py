@@ -12,12 +12,13 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
-from recorded import curves_of
+from recorded import SETS, relative_error
 from scipy.special import ndtr
 
 from convsmith import metrics
 from convsmith.core.architecture import Architecture
 from convsmith.core.backbones import BACKBONES, DEFAULTS
+from convsmith.core.layers import Shape
 from convsmith.core.trial import Result
 from convsmith.core.work import Machine, Outcome, Problem, TeacherFeatures, TrainingData, fewest_probe_images
 from convsmith.engine import delivery, dispatch, opening
@@ -63,14 +64,15 @@ class Simulation:
     true_logits: dict = field(default_factory=dict)
 
     def __post_init__(self):
-        world, self.curves = self.world, curves_of(self.world.curves)
-        facts, self.rng = self.curves.facts, np.random.default_rng(world.seed)
+        world, self.facts = self.world, SETS[self.world.curves]
+        self.shape = Shape(*self.facts["shape"])
+        facts, self.rng = self.facts, np.random.default_rng(world.seed)
         images, classes = world.images or facts["images"], world.classes or facts["classes"]
         odds = np.array(facts["counts"] if classes == facts["classes"] else [1] * classes, float)
         labels = np.r_[np.arange(classes), self.rng.choice(classes, images - classes, p=odds / odds.sum())]
         self.val_images = min(max(classes, images // 7), 2000) if world.images else facts["val_images"]
         folds = np.r_[np.zeros(self.val_images, int), 1 + np.arange(images - self.val_images) % 4]
-        self.data = TrainingData(Problem(self.curves.shape, classes), "", np.arange(images), labels, folds)
+        self.data = TrainingData(Problem(self.shape, classes), "", np.arange(images), labels, folds)
         self.labels = np.r_[labels[: self.val_images], self.rng.choice(labels, min(TEST_IMAGES, 400_000 // classes))]
         host = min(world.speed, 2)  # Python and ONNX Runtime run on the processor
         self.machine = Machine(
@@ -92,8 +94,8 @@ class Simulation:
 
     def latency(self, text):
         architecture = Architecture.parse(text)
-        kind, macs = architecture.backbone and architecture.backbone.name, architecture.cost(self.curves.shape).macs
-        seconds = macs / (0.75 * self.machine.export_macs) + (60 if kind else 12) * 4e-6 + self.curves.shape.size * 5e-9
+        kind, macs = architecture.backbone and architecture.backbone.name, architecture.cost(self.shape).macs
+        seconds = macs / (0.75 * self.machine.export_macs) + (60 if kind else 12) * 4e-6 + self.shape.size * 5e-9
         return seconds * self._quirk("latency", kind) * self._quirk("latency", text, spread=0.08)
 
     def _speed(self, trial):
@@ -125,15 +127,15 @@ class Simulation:
             least = fidelity.least_steps * min(trial.recipe["batch"], train)
             images = int(max(min(max(seconds - scoring, seconds / 2) * speed, fidelity.epochs * train), least))
             learned, seconds = images + int(job.weights or 0), fidelity.folds * (loading + scoring + images / speed)
-        learned *= self.curves.facts["images"] / len(data.rows) if learned > train else 1
-        symmetric = all(trial.recipe[name] for name in self.curves.facts["symmetries"])
-        share = self.curves.relative_error(trial.family, trial.architecture, learned, symmetric)
+        learned *= self.facts["images"] / len(data.rows) if learned > train else 1
+        symmetric = all(trial.recipe[name] for name in self.facts["symmetries"])
+        share = relative_error(self.world.curves, trial.family, trial.architecture, learned, symmetric)
         logits = self.true_logits[trial.id] = self._logits(trial, share * (1 - 0.05 * (len(trial.test_time_flips) > 1)))
         own, labels = logits[:scored_on], self.labels[:scored_on]
         score, merit = metrics.score(metrics.softmax(own), labels, job.metric), metrics.merit(own, labels, job.metric)
         found = None
         if job.check_symmetries and trial.family != "frozen" and merit > job.record:
-            found = self.curves.facts["symmetries"] if share < 0.9 else []
+            found = self.facts["symmetries"] if share < 0.9 else []
         merit = merit if job.smooth_score else score
         result = Result("done", score, merit, scored_on, seconds, images, speed, symmetries=found)
         return seconds, Outcome(result, own, str(images).encode())
@@ -206,7 +208,7 @@ class Simulation:
         return {"trials": ids, "params": params, "latency_ms": latency_ms, "error": 1 - score}
 
     def run(self):
-        world, self.metric = self.world, self.curves.facts["metric"]
+        world, self.metric = self.world, self.facts["metric"]
         config = configure({"seed": world.seed, "metric": self.metric} | self.options)
         self.now = 3 * self.machine.python_slowness  # for imports and decoding
         names = list(DEFAULTS) if config.pretrained else []

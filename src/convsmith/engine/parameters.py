@@ -22,6 +22,8 @@ MOST_VETOES = 12
 FINALISTS = 3
 # With n equal members, an ensemble's error is n to the minus this power of one member's, as in the recorded curves.
 ENSEMBLE_GAIN = 0.08
+# The same across families, whose errors are less alike.
+DIVERSITY_GAIN = 0.2
 # A further member must be expected to remove this share of the errors, since it makes the model larger and slower.
 LEAST_GAIN = 0.005
 # A training ends at this many times its family's useful repeats, where the forecast has flattened.

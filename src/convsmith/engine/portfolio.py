@@ -8,7 +8,7 @@ import numpy as np
 
 from convsmith.engine.forecast import Forecast, log_error
 from convsmith.engine.jobs import Job
-from convsmith.engine.parameters import ENSEMBLE_GAIN, LEAST_GAIN
+from convsmith.engine.parameters import DIVERSITY_GAIN, ENSEMBLE_GAIN, LEAST_GAIN
 from convsmith.families.base import Features
 
 _DRAWS = 64
@@ -51,11 +51,12 @@ class Portfolio:
         """A soft minimum: equal members help each other, and a weak one adds nothing."""
         if not members:
             return math.inf
-        draws = np.array([draw for _, draw in members])
-        best = draws.min(0)
-        if not self._single:
-            best = best - ENSEMBLE_GAIN * np.log(np.exp((best - draws) / ENSEMBLE_GAIN).sum(0))
-        return float(best.mean())
+        if self._single:
+            return float(np.min([draw for _, draw in members], 0).mean())
+        families = [
+            _soft_minimum([draw for family, draw in members if family == name], ENSEMBLE_GAIN) for name in dict(members)
+        ]
+        return float(_soft_minimum(families, DIVERSITY_GAIN).mean())
 
     def _seconds(self, lanes: Lanes, seconds: float, for_delivery: float) -> list[list[float]] | None:
         """A lane's jobs share it equally, but none takes more than it can use. None if they don't fit."""
@@ -123,3 +124,7 @@ class Portfolio:
         ]
         lowest -= LEAST_GAIN * sum(map(len, plan))
         return Allocation([[(self.jobs[p], own) for p, own in lane] for lane in lanes if lane], lowest, before - lowest)
+
+
+def _soft_minimum(draws: Sequence[np.ndarray], softness: float) -> np.ndarray:
+    return draws[0] if len(draws) == 1 else -softness * np.logaddexp.reduce(np.divide(draws, -softness), 0)

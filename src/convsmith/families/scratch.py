@@ -46,14 +46,14 @@ class Scratch(Family):
         return machine.training_macs / (macs + _LAYER_MACS * len(list(architecture)))
 
     def features(self, candidate: Candidate, problem: Problem, images: float) -> Features:
-        design, macs, area = _described(candidate.architecture, problem.shape)
-        seen, size = math.log(images / 20_000), 1 - (macs / 1e7) ** -0.25
+        design, size, area = _described(candidate.architecture, problem.shape)
+        # Power laws, so that each gain flattens and never turns into a loss.
+        seen, size = (1 - (max(images, 200) / 20_000) ** -0.3) / 0.3, max(1 - (size / 1e6) ** -0.25, -2)
         return {
             "scratch": 1.0,
             "scratch.images": seen,
-            "scratch.images.squared": seen**2 / 4,
-            "scratch.size": max(size, -2),
-            "scratch.size.images": max(size, -2) * seen,
+            "scratch.size": size,
+            "scratch.size.images": size * seen,
             "scratch.detail": math.log(area / min(problem.shape.area, 64**2)) / 2,
             f"design:{design}": 1.0,
         }
@@ -70,10 +70,11 @@ class Scratch(Family):
 
 
 @lru_cache(maxsize=4096)
-def _described(architecture: Architecture, shape: Shape) -> tuple[str, int, int]:
-    """The design whatever its widths, its multiply-adds, and the pixels that it looks at."""
+def _described(architecture: Architecture, shape: Shape) -> tuple[str, float, int]:
+    """The design whatever its widths, the geometric mean of its parameters and arithmetic, and the pixels."""
     design = architecture.edited(lambda layer: replace(layer, filters=8) if isinstance(layer, Conv) else layer)
-    return str(design), max(architecture.cost(shape).macs, 1), architecture.input_shape(shape).area
+    _, params, macs = architecture.cost(shape)
+    return str(design), math.sqrt(max(params * macs, 1)), architecture.input_shape(shape).area
 
 
 def widest(found: Architecture, factor: float, bounds: Bounds) -> Architecture:
