@@ -24,7 +24,7 @@ FINALISTS = 3
 ENSEMBLE_GAIN = 0.08
 # The same across families, whose errors are less alike.
 DIVERSITY_GAIN = 0.2
-# A further member must be expected to remove this share of the errors, since it makes the model larger and slower.
+# A further trial or member must be expected to remove this share of the errors: no test split could show less.
 LEAST_GAIN = 0.005
 # A training ends at this many times its family's useful repeats, where the forecast has flattened.
 MOST_REPEATS = 5

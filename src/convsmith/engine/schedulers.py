@@ -51,8 +51,8 @@ class Scheduler:
         return None
 
     def judge(self, finisher: Callable[[], Finisher], now: float) -> Judge:
-        context = self.context
-        return _KnowledgeGradient(finisher(), max((self.round.end or 0) - now - context.costs.closing, 1e-3))
+        left = max((self.round.end or 0) - now - self.context.costs.closing, 1e-3)
+        return _KnowledgeGradient(finisher(), left, self.seconds)
 
 
 class FixedStages(Scheduler):
@@ -101,7 +101,8 @@ def scheduler_for(context: PlanningContext, current: Round, began: float) -> Sch
 class _KnowledgeGradient:
     """How much lower the best finish's forecast is expected to be after a trial (Frazier et al. 2008)."""
 
-    def __init__(self, finisher: Finisher, seconds: float) -> None:
+    def __init__(self, finisher: Finisher, seconds: float, usual: Callable[[Stage], float]) -> None:
+        self._usual = usual
         self._finisher, self._seconds, self._forecast = finisher, seconds, finisher.standings.forecast
         jobs = finisher.jobs(finisher.standings.finalists(running_too=True), 1, seconds)
         self._options, halved = self._finishes(jobs, seconds), self._finishes(jobs, seconds / 2)
@@ -131,6 +132,8 @@ class _KnowledgeGradient:
         # Against the present favourite under the same outcomes, so that only a change of mind counts.
         favourite = after[mean[1 : len(self._options) + 1].argmin()] if self._options else 0
         gain = float((favourite - after.min(0, initial=0)) @ _WEIGHTS / _WEIGHTS.sum())
-        cost = self._price * min(max(seconds, job.least_seconds), job.most_seconds)
-        worth = gain / max(cost, 1e-9) * (gain > parameters.LEAST_GAIN / 5)
+        lasts = min(max(seconds, job.least_seconds), job.most_seconds)
+        waited_for = max(lasts - self._usual(job.sketch.stage), 0)  # by every other worker, if it is the last
+        cost = self._price * (lasts + (job.context.workers - 1) * waited_for)
+        worth = gain / max(cost, 1e-9) * (gain > parameters.LEAST_GAIN)
         return worth, f"It may remove {gain:.1%} of the errors, and its time would remove {cost:.1%} in the finish."

@@ -1,7 +1,7 @@
 """Pretrained networks: frozen under a linear head, or fine-tuned."""
 
-import math
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 from convsmith.core.architecture import Architecture
@@ -31,13 +31,13 @@ class _OnBackbone(Family):
         return PretrainedSpace(problem, backbones) if backbones else None
 
     def ladder(self, found: Candidate, bounds: Bounds) -> list[Candidate]:
-        """Each resolution, also of a larger sibling. Where a limit rules one out, the deepest cut that meets it."""
+        """Each resolution, also uncut and of a larger sibling. Under a limit, each is cut until it meets it."""
         layer, shape, layers = _backbone_of(found.architecture), bounds.problem.shape, found.architecture.layers
         head, rungs, smallest = layers[layers.index(layer) + 1 :], [found.architecture], found.architecture
         for name in (layer.name, *(name for name in bounds.backbones if name == LARGER.get(layer.name))):
             backbone = BACKBONES[name]
-            depths = sorted((depth for depth in backbone.cuts if depth <= layer.depth), reverse=True)
-            for side in backbone.sides:
+            for deepest, side in product((layer.depth, max(backbone.cuts)), backbone.sides):
+                depths = sorted((depth for depth in backbone.cuts if depth <= deepest), reverse=True)
                 if side <= max(168, 2 * side_of(shape), backbone.sides[0]):
                     cuts = (Architecture((*backbone_layers(shape, name, depth, side), *head)) for depth in depths)
                     for cut in filter(bounds.valid, cuts):
@@ -55,9 +55,9 @@ class _OnBackbone(Family):
         layer = _backbone_of(candidate.architecture)
         backbone, name = BACKBONES[layer.name], self.name
         side = side_of(candidate.architecture.input_shape(problem.shape))
-        # Each gain flattens: in the resolution, and for a linear head in the images too.
+        # Power laws, so that each gain flattens.
         coarse = 112 / max(side, 32) - 1
-        seen = math.log(images / 2000) if self.iterative else 2 - 2 * (max(images, 30) / 600) ** -0.25
+        seen = (1 - (max(images, 50) / 1000) ** -0.3) / 0.3
         return {
             "pretrained": 1.0,
             name: 1.0,
