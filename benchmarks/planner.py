@@ -25,7 +25,7 @@ def leave_out(name):
 
         from convsmith.engine.forecast import PRIORS
 
-        PRIORS.update(fit([other for other in SETS if other != name]))
+        PRIORS.update(fit([other for other in SETS if other != name], rounds=25))
 
 
 def main(path, seeds=8):

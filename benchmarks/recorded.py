@@ -22,9 +22,9 @@ from convsmith.core.layers import Conv, Resize, Shape
 SETS = json.loads(Path(__file__).with_name("curves.json").read_text())["sets"]
 # Three lengths, then the standard deviation of each part of the kernel, and of the noise.
 SCALES = {
-    "scratch": [3.59, 5.7, 6.48, 0.86, 0.85, 0.05, 0.98, 0.76, 1.07, 0.02, 0.08],
-    "fine-tuned": [1.27, 8.08, 3.59, 0.48, 0.2, 0.31, 1.11, 0.48, 0.4, 0.31, 0.04],
-    "frozen": [5.29, 3.18, 4.3, 1.22, 0.38, 0.33, 0.9, 0.31, 0.93, 0.31, 0.1],
+    "scratch": [3.68, 5.65, 4.64, 1.09, 0.76, 0.16, 0.96, 0.54, 1.1, 0.03, 0.12],
+    "fine-tuned": [1.73, 6.73, 3.87, 0.7, 0.74, 0.24, 0.83, 0.66, 0.61, 0.23, 0.16],
+    "frozen": [6.61, 2.44, 4.31, 1.16, 0.75, 0.32, 0.55, 0.37, 1.08, 0.31, 0.14],
 }
 
 

@@ -24,8 +24,12 @@ FINALISTS = 3
 ENSEMBLE_GAIN = 0.08
 # The same across families, whose errors are less alike.
 DIVERSITY_GAIN = 0.2
-# A further trial or member must be expected to remove this share of the errors: no test split could show less.
+# A further member must be expected to remove this share of the errors, since it makes the model larger and slower.
 LEAST_GAIN = 0.005
+# The same for a trial, however much time there is. It is lower, since the gains of many trials add up.
+LEAST_TRIAL_GAIN = 0.002
+# A trial must promise this many times what its time would gain in the finish: the most hopeful forecasts err high.
+CAUTION = 2.0
 # A training ends at this many times its family's useful repeats, where the forecast has flattened.
 MOST_REPEATS = 5
 # The share of a member's time that scoring its mirrored views may cost: they gain about as much as that time would.

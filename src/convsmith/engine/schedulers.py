@@ -135,5 +135,5 @@ class _KnowledgeGradient:
         lasts = min(max(seconds, job.least_seconds), job.most_seconds)
         waited_for = max(lasts - self._usual(job.sketch.stage), 0)  # by every other worker, if it is the last
         cost = self._price * (lasts + (job.context.workers - 1) * waited_for)
-        worth = gain / max(cost, 1e-9) * (gain > parameters.LEAST_GAIN)
+        worth = gain / max(parameters.CAUTION * cost, parameters.LEAST_TRIAL_GAIN)
         return worth, f"It may remove {gain:.1%} of the errors, and its time would remove {cost:.1%} in the finish."

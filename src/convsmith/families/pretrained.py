@@ -66,7 +66,7 @@ class _OnBackbone(Family):
             "transformer": float(bool(backbone.patch)),
             "transformer.coarse": coarse * bool(backbone.patch),
             "transformer.images": seen * bool(backbone.patch),
-            f"{name}.cut": 1 - layer.depth / max(backbone.cuts),
+            "transformer.cut" if backbone.patch else f"{name}.cut": 1 - layer.depth / max(backbone.cuts),
             f"backbone:{layer.name}": 1.0,
         }
 
