@@ -17,6 +17,7 @@ from convsmith.spaces.networks import Candidate
 
 # No curve varies these: a family of the user's own, and training values near the usual ones.
 UNFITTED = {"images:": [-0.3, 0.15], "recipe:": [0.0, 0.05]}
+POOLED = ("design:", "head start:")  # a search meets new designs, so all share one prior
 
 
 def observations(name):
@@ -37,13 +38,13 @@ def observations(name):
 def fit(names, rounds=40):
     """Expectation maximisation. A set's posterior is taken from the product's own forecast."""
     sets = [observations(name) for name in names]
-    priors = {"noise": [0.0, 0.15], "design:": [0.0, 0.2]}
+    priors = {"noise": [0.0, 0.15], **{kind: [0.0, 0.15] for kind in POOLED}}
     for _ in range(rounds):
         moments, misses = defaultdict(list), []
         for seen, ceiling in sets:
             posterior = forecast.Forecast(seen, ceiling, priors)
             for term, mean, row in zip(posterior.names, posterior.mean, posterior.root, strict=True):
-                moments["design:" if term.startswith("design:") else term].append((mean, row @ row))
+                moments[next((kind for kind in POOLED if term.startswith(kind)), term)].append((mean, row @ row))
             means, root = posterior([one.features for one in seen])
             for one, mean, row in zip(seen, means, root, strict=True):
                 odds, sampling = forecast.log_odds(one.error, one.scored_on, ceiling)
@@ -52,7 +53,7 @@ def fit(names, rounds=40):
         priors = {"noise": [0.0, float(np.sqrt(np.mean(misses)))]}
         for term, pairs in moments.items():
             means, variances = np.array(pairs).T
-            centre = 0.0 if term == "design:" else means.mean()
+            centre = 0.0 if term in POOLED else means.mean()
             priors[term] = [centre, float(np.sqrt(np.mean((means - centre) ** 2 + variances)))]
     known = np.array([value for term, value in priors.items() if term.startswith("backbone:")])
     priors["backbone:"] = [known[:, 0].mean(), float(np.hypot(known[:, 0].std(), known[:, 1].mean()) * 2)]

@@ -184,7 +184,7 @@ class Explorer:
             left = max(end - self.dispatcher.clock() - context.costs.closing, 0)
             if job.least_seconds > max(left / 3, 1):
                 return False
-        if self.scheduler.vetoes or self._epochs("find") or job.speed >= self.scheduler.usual_speed / 3:
+        if self._epochs("find") or job.speed >= self.scheduler.usual_speed / 3:
             return True
         return (
             job.seconds_for(min(FEWEST_IMAGES, len(context.data.rows)) if job.family.iterative else 0)

@@ -21,9 +21,9 @@ MOST_VETOES = 12
 # Sizes are compared for this many of the best designs of each family and backbone.
 FINALISTS = 3
 # With n equal members, an ensemble's error is n to the minus this power of one member's, as in the recorded curves.
-ENSEMBLE_GAIN = 0.08
+ENSEMBLE_GAIN = 0.11
 # The same across families, whose errors are less alike.
-DIVERSITY_GAIN = 0.2
+DIVERSITY_GAIN = 0.23
 # A further member must be expected to remove this share of the errors, since it makes the model larger and slower.
 LEAST_GAIN = 0.005
 # The same for a trial, however much time there is. It is lower, since the gains of many trials add up.

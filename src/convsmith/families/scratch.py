@@ -56,6 +56,7 @@ class Scratch(Family):
             "scratch.size.images": size * seen,
             "scratch.detail": math.log(area / min(problem.shape.area, 64**2)) / 2,
             f"design:{design}": 1.0,
+            f"head start:{design}": 1 - 0.3 * seen,  # some designs are only quick to begin
         }
 
     def recipe(self, candidate: Candidate, config: Config, params: int, images: int, epochs: float) -> dict[str, Any]:
