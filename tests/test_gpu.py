@@ -285,19 +285,21 @@ def test_a_retry_scores_and_probes_in_smaller_batches(use, data, monkeypatch, un
     card.pixels_a_pass, card.feature_batch = 16 * 144, lambda _: 16
     sizes, read = [], images.Images.__getitem__
     monkeypatch.setattr(images.Images, "__getitem__", lambda self, rows: sizes.append(len(rows)) or read(self, rows))
-    job = Assignment(trial_of(f"{body} Softmax(2)", batch=2, unfreeze=0), 0, "accuracy", check_symmetries=True)
+    job = Assignment(
+        trial_of(f"{body} Softmax(2)", Fidelity(1, 600), batch=2, unfreeze=0), 0, "accuracy", check_symmetries=True
+    )
     for share, largest in ((1, 16), (0.25, 4)):
         sizes.clear()
         card.waits = 0
         trial.run_trial(data, replace(job, pass_share=share))
         assert max(sizes) == largest
-    assert job.trial.family != "frozen" or card.waits == len(sizes)  # so that its deadline sees finished work
+    assert job.trial.family != "frozen" or card.waits >= len(sizes)  # so that its deadline sees finished work
 
 
 class Meta(Card):
     """It raises on all that breaks a graph: mixed devices, reading a value, and shapes that depend on values."""
 
-    name = "meta"
+    name, fuses_layers = "meta", True
 
 
 @pytest.mark.parametrize("streamed", [False, True])

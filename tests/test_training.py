@@ -14,6 +14,7 @@ from convsmith.core.trial import Fidelity
 from convsmith.core.work import Assignment, Problem, TeacherFeatures
 from convsmith.engine.presets import configure
 from convsmith.modules.network import Network
+from convsmith.training import fusing
 from convsmith.training.augment import augment
 from convsmith.training.distilling import principal_components
 from convsmith.training.hardware import device, hardware
@@ -82,6 +83,26 @@ def test_only_a_head_on_a_pretrained_backbone_is_boosted(body, head_step):
     )
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Conv(36,4) Pool(3,2) Conv(12,3,2) Conv(8,5) Softmax(2)",
+        "Pool(2,2) Conv(5,3) Pool(5,3) Dense(6) Softmax(2)",
+        "Conv(9,3) Pool(2,1) Unit(8,3) Conv(3,1) GlobalMax Softmax(2)",
+    ],
+)
+def test_the_fused_pass_has_the_gradients_of_the_plain_one(text):
+    torch.manual_seed(0)
+    network = Network(Architecture.parse(text), Problem(Shape(3, 12, 14), 2))
+    network.to(device(), memory_format=torch.channels_last)
+    images = torch.randn(5, 12, 14, 3, device=device()).permute(0, 3, 1, 2)
+    fused, plain = (
+        (logits, *torch.autograd.grad(logits.sin().sum(), list(network.parameters())))
+        for logits in (fusing.classify(network, images, torch.float32), network.classify(images))
+    )
+    torch.testing.assert_close(fused, plain, atol=1e-4, rtol=1e-4)
+
+
 def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values():
     for shape in ((16, 72), (40, 9)):
         matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
@@ -129,10 +150,12 @@ def test_rotation_zoom_noise_and_contrast_have_their_stated_strength():
     assert spread.aminmax() == pytest.approx((0.8, 1.2), abs=0.01)
 
 
-def test_the_calm_end_of_a_training_sees_undistorted_images(data, monkeypatch):
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_calm_end_of_a_training_sees_undistorted_images(data, monkeypatch, fused):
+    monkeypatch.setattr(hardware(), "fuses_layers", fused)
     trainer = trainer_of(data, trial_of(SMALL, Fidelity(21), noise=5, cutout=0.5, shift=0, calm=0.25))
     plain, clean = trainer.images[torch.from_numpy(trainer.train)].std(), []
-    trainer.network.layers.register_forward_pre_hook(
+    trainer.network.layers[0].register_forward_pre_hook(
         lambda _, given: clean.append(torch.isclose(given[0].std(), plain, rtol=1e-3))
     )
     monkeypatch.setattr(hardware(), "accelerated", lambda step: step)  # a replayed step calls no hook

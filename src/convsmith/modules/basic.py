@@ -19,10 +19,10 @@ class SameConv(nn.Conv2d):
     def __init__(self, shape: Shape, filters: int, kernel: int, stride: int = 1, bias: bool = True) -> None:
         (top, bottom), (left, right) = same_padding(shape, kernel, stride)
         super().__init__(shape.channels, filters, kernel, stride, (top, left), bias=bias)
-        self._odd_pixels = (0, right - left, 0, bottom - top)
+        self.odd_pixels = (0, right - left, 0, bottom - top)
 
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(F.pad(input, self._odd_pixels) if any(self._odd_pixels) else input)
+        return super().forward(F.pad(input, self.odd_pixels) if any(self.odd_pixels) else input)
 
 
 def same_pool(shape: Shape, kernel: int, stride: int) -> nn.Module:

@@ -87,7 +87,7 @@ def features_of(
     pass_share: float = 1.0,
 ) -> Tensor:
     precision = number_type(recipe.precision)
-    body: nn.Module = network.layers[:-1].to(device(), precision, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+    body: nn.Module = network.layers[:-1].to(device(), precision, True, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
     images = images_of(data, network.shape)
     batch = max(1, int(pass_share * hardware().feature_batch(network.shape.area)))
     parts: list[Tensor] = []
@@ -95,7 +95,8 @@ def features_of(
     for indices in torch.from_numpy(order).split(batch):
         before = time.monotonic()
         parts.append(body(images[indices].to(precision)).flatten(1).float())
-        hardware().synchronise()  # or the deadline would be held against work that is only queued
+        if deadline:
+            hardware().synchronise()  # or the deadline would be held against work that is only queued
         done += len(indices)
         values = done * parts[0].shape[1]
         still_needed = (

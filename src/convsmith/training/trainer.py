@@ -20,9 +20,10 @@ from convsmith.core.work import Assignment, TrainingData
 from convsmith.modules.backbone import PretrainedBackbone
 from convsmith.modules.basic import Whitening
 from convsmith.modules.network import Network, to_bytes
+from convsmith.training import fusing
 from convsmith.training.augment import augment
 from convsmith.training.distilling import DistillationHead
-from convsmith.training.hardware import autocast, device, hardware
+from convsmith.training.hardware import autocast, device, hardware, number_type
 from convsmith.training.images import images_of
 from convsmith.training.optimisers import Optimiser
 from convsmith.training.sampling import batches
@@ -79,7 +80,7 @@ class Trainer:
             else None
         )
         trained = nn.ModuleList(filter(None, (network, self._distillation)))
-        trained.to(device(), memory_format=torch.channels_last)  # type: ignore[call-overload]
+        trained.to(device(), non_blocking=True, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.images = images_of(self.data, network.shape)
         for module in network.modules():
             if isinstance(module, PretrainedBackbone):
@@ -103,12 +104,17 @@ class Trainer:
         indices, phases = batch
         images = augment(self.images[indices] if levels is None else self.images.prepared(levels), phases, augmentation)
         with autocast(self.recipe.precision):
-            logits = self.network.classify(images).float()
+            logits = self._classify(images).float()
             distilled = self._distillation(indices) if self._distillation else None
         loss = F.cross_entropy(logits, self._labels[indices], label_smoothing=self.recipe.label_smoothing)
         (loss if distilled is None else loss + distilled).backward()
         self._optimiser.step()
         self._loss_sum += loss.detach()
+
+    def _classify(self, images: Tensor) -> Tensor:
+        if hardware().fuses_layers and not self._distillation:  # which reads a layer's output through a hook
+            return fusing.classify(self.network, images, number_type(self.recipe.precision))
+        return self.network.classify(images)
 
     def _batches(self) -> Iterator[Tensor]:
         indices = self.train
