@@ -251,10 +251,11 @@ def main():
     names = sorted(index.parent.name for index in options.work.glob(f"*/{INDEX}"))
     record_all(options.work, names, options.processes, options.seconds)
     missing = [job for name in names for job in jobs_of(options.work, name) if not file_of(options.work, job).exists()]
-    print(f"{len(missing)} jobs are left")
+    gaps = f"{len(missing)} of the grid's jobs are not recorded. " * bool(missing)
+    print(gaps)
     with multiprocessing.get_context("spawn").Pool(options.processes) as pool:
         sets = dict(zip(names, pool.starmap(summary, [(options.work, name) for name in names]), strict=True))
-    text = json.dumps({"method": f"{METHOD} {options.note}".strip(), "sets": sets}, separators=(",", ":"))
+    text = json.dumps({"method": f"{METHOD} {gaps}{options.note}".strip(), "sets": sets}, separators=(",", ":"))
     for start in ('{"family"', '{"members"', *(f'"{name}":{{' for name in names)):
         text = text.replace(start, "\n" + start)
     options.out.write_text(text + "\n")

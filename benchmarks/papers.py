@@ -109,6 +109,7 @@ def main():
     parser.add_argument("data")
     parser.add_argument("--test")
     parser.add_argument("--scale", type=float, default=0.01)
+    parser.add_argument("--trials", type=int, help="for the Q paper's experiments: this many, whatever the scale")
     parser.add_argument("--group-pattern")
     parser.add_argument("--merge", nargs="+", help="for the merged experiment: NEW=OLD,OLD ...")
     args = parser.parse_args()
@@ -125,6 +126,8 @@ def main():
         result["merged at evaluation"] = {key: late[key] for key in ("accuracy", "interval")}
     else:
         options = given | scaled(args.scale, "qpaper", 28 if args.experiment == "mnist" else 32)
+        if args.trials:
+            name, options["trials"] = f"{name}-{args.trials}", args.trials
         result = searched(name, first_images(args.data, 11_000), **options)
     print(json.dumps(result, indent=1))
 
