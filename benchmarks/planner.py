@@ -16,6 +16,7 @@ from recorded import SETS
 from simulator import World, simulate
 
 BUDGETS = (30, 120, 600)
+FIRST_SEED = 100  # the parameters were chosen on lower ones
 JUDGED = [name for name in SETS if name != "mnist"]
 
 
@@ -36,7 +37,7 @@ def main(path, seeds=8):
             leave_out(name)
         for key in sorted(runs.keys() - results.keys()):
             budget, seed = runs[key]
-            run = simulate(World(name, seed=seed), budget=budget)
+            run = simulate(World(name, seed=FIRST_SEED + seed), budget=budget)
             results[key] = {"error": max(run.error, 1e-3), "seconds": run.seconds}
             path.write_text(json.dumps(results))
     errors = np.array([[[results[f"{n} {b} {s}"]["error"] for s in range(seeds)] for b in BUDGETS] for n in JUDGED])

@@ -11,7 +11,7 @@ FEWEST_IMAGES = 400
 # ... but by no more than this, or one poor candidate would cost as much as a stage.
 MOST_STRETCH = 2.5
 # The share of the budget by which each stage ends, whatever the forecast hopes: it may be wrong, and a finish is sure.
-LATEST_END = {"find": 0.25, "tune": 0.4}
+LATEST_END = {"find": 0.18, "tune": 0.28}
 # The shares of a plan with fixed stages, where the user gives none.
 FIXED_SHARE = {"find": 0.15, "tune": 0.08}
 # Counted trials are all wanted, so they may take this much of the budget.
@@ -29,7 +29,7 @@ LEAST_GAIN = 0.005
 # The same for a trial, however much time there is. It is lower, since the gains of many trials add up.
 LEAST_TRIAL_GAIN = 0.002
 # A trial must promise this many times what its time would gain in the finish: the most hopeful forecasts err high.
-CAUTION = 2.0
+CAUTION = 1.5
 # A training ends at this many times its family's useful repeats, where the forecast has flattened.
 MOST_REPEATS = 5
 # The share of a member's time that scoring its mirrored views may cost: they gain about as much as that time would.

@@ -22,7 +22,7 @@ _LAYER_MACS = 1e5  # the fixed cost of a layer for each image, as multiply-adds
 
 class Scratch(Family):
     name = origin = "scratch"
-    useful_repeats = 60.0
+    useful_repeats = 30.0
     distils = True
 
     def space(self, problem: Problem, backbones: Sequence[str]) -> NetworkSpace:
