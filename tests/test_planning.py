@@ -226,7 +226,7 @@ def test_a_plan_fits_its_seconds_with_delivery(tmp_path, seconds, lanes):
 def test_a_family_from_one_file_races_and_is_delivered(tmp_path, monkeypatch):
     monkeypatch.setitem(FAMILIES, NearestMean.name, NearestMean())
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
-    images, labels = labelled()
+    images, labels = labelled(classes=3)
     # One step teaches the network from scratch next to nothing.
     plan = {"find_epochs": 0.01, "finish_epochs": 0.01, "tune_ratio": 0, "promote": False}
     options = {"trials": 2, "workers": 1, "pretrained": False, "progress": False, "recipe": {"rate": 1e-9}}
