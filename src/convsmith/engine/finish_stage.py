@@ -16,8 +16,6 @@ from convsmith.families import FAMILIES
 from convsmith.families.base import can_memorise
 from convsmith.store import trial_from
 
-_TIMINGS = 5  # of networks, to find one that meets a latency limit
-
 
 @dataclass
 class FinishStage:
@@ -28,6 +26,7 @@ class FinishStage:
     grow: bool
     most: int  # members that it may add
     untimed_seconds: float
+    timings: int = 5  # of untrained networks, to find one that meets a latency limit
     _distilled: bool = False
     _ends: dict[int, float] = field(default_factory=dict)  # of the planned members, by their place
 
@@ -101,7 +100,7 @@ class FinishStage:
             if plan is None and own:
                 return []
             added = self._members(finisher, plan, started) if plan else [finisher.quickest(self.finalists, seconds)]
-            if context.config.max_latency and added[0].architecture not in timed and len(timed) < _TIMINGS:
+            if context.config.max_latency and added[0].architecture not in timed and len(timed) < self.timings:
                 timed.add(added[0].architecture)  # a hard limit can't rest on an estimate
                 self.exporter.measure(candidate_of(added[0]).architecture, "finish")
             elif not self._begins_distilling(added[0]):

@@ -1,7 +1,7 @@
 """The order of events in one invocation of a run: from wherever it stands to a delivered model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +75,8 @@ class Session:
             seconds = None if end is None else end - self.dispatcher.clock()
             if (choice := choose(history, self.context, too_slow, seconds)) is None:
                 finalists = Standings(self.context, history).finalists()
-                self._finish(finalists, max(finalists[0].result.seconds, 1)).run()
+                # The written model's latency has corrected the estimates, and an untrained one's would undo that.
+                replace(self._finish(finalists, max(finalists[0].result.seconds, 1)), timings=0).run()
                 choice = choose(history, self.context, too_slow) or choose(history, self.context)
             assert choice
             if (store.get("delivered") or {}).get("trials") == [trial.id for trial in choice.trials]:
