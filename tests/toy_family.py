@@ -41,7 +41,9 @@ def fit(data, job):
     network = Network(Architecture.parse(job.trial.architecture), data.problem)
     pixels = images_of(data, data.problem.shape)[torch.arange(len(data.rows))].cpu()
     train, val = data.folds > 0, data.folds == 0
-    means = torch.stack([pixels[train & (data.labels == k)].mean(0).flatten() for k in range(data.problem.classes)])
+    means = torch.stack(
+        [pixels[train & (data.labels == k)].mean(0).permute(1, 2, 0).flatten() for k in range(data.problem.classes)]
+    )
     network.load_state_dict(dict(zip(network.state_dict(), (means, -means.square().sum(1) / 2), strict=True)))
     logits, labels = network.classify(pixels[val]).detach().numpy(), data.labels[val]
     score = float(np.mean(logits.argmax(1) == labels))
