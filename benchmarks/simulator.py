@@ -45,6 +45,7 @@ class World:
     images: int | None = None
     classes: int | None = None
     test_images: int = 0
+    written_slowdown: float = 1.0  # of the exported model, against the same network timed untrained
     seed: int = 0
 
 
@@ -177,6 +178,7 @@ class Simulation:
             trials = [member.trial for member in task.arguments[1]]
             task.arguments[3].mkdir()
             self.written = sum(self.latency(t.architecture) * len(t.test_time_flips) for t in trials)
+            self.written *= self.world.written_slowdown
             tracing = sum((1.8 if "Pretr" in t.architecture else 0.45) + t.params * 6.5e-8 for t in trials)
             return slowness * (1 + tracing) * self._quirk("export", spread=0.1) + 6 * self.written, self.written
         seconds, outcome = self._train(task.arguments[1], len(self.running) if self.world.card else 1)

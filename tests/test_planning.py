@@ -188,7 +188,7 @@ def test_the_forecast_is_the_posterior_of_a_linear_model():
     assert (mean[0], root[0, 0] ** 2) == pytest.approx((0, 0.8))
 
 
-@pytest.mark.parametrize("metric", ["accuracy", "balanced_accuracy"])
+@pytest.mark.parametrize("metric", ["accuracy", "balanced_accuracy", "auc"])
 def test_the_error_of_guessing_is_that_of_a_model_that_ignores_the_images(metric):
     counts = np.array([600, 300, 100])
     logits = np.tile(np.log(counts) * (metric == "accuracy"), (1000, 1))

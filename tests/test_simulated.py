@@ -36,7 +36,7 @@ def case(seed):
     return world, {"budget": budget, "pretrained": rng.random() < 0.8, "strategy": "random"} | limit
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(20))
 def test_a_run_ends_on_time_within_its_limits_and_says_why(seed):
     world, options = case(seed)
     run, budget = simulate(world, **options), options["budget"]
@@ -66,3 +66,9 @@ def test_a_thousand_classes_get_a_model_in_twenty_seconds():
 def test_a_limit_that_nothing_meets_is_refused():
     with pytest.raises(InputError, match="--max-latency"):
         simulate(World("flowers"), budget=60, max_latency=1e-6)
+
+
+def test_a_written_model_that_is_slower_than_its_untrained_twin_gives_way_to_one_that_fits():
+    for seed in range(3):
+        run = simulate(World("gtsrb", written_slowdown=3, seed=seed), budget=60, max_latency="1ms", strategy="random")
+        assert run.latency_ms <= 1

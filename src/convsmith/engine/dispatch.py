@@ -124,7 +124,8 @@ class Dispatcher:
         if error.out_of_memory and not self.history.store.trial_file(trial.id, "checkpoint").exists():
             trial = replace(trial, recipe=trial.recipe | {"batch": max(2, trial.recipe["batch"] // 2)})
         pass_share = flight.pass_share / (4 if error.out_of_memory else 1)
-        self._send(_Flight(trial, flight.cut_off, retried=True, pass_share=pass_share))
+        ends = flight.ends if trial.stage == "finish" else None  # the time after it is kept for delivery
+        self._send(_Flight(trial, flight.cut_off, ends, retried=True, pass_share=pass_share))
 
     def tick(self, stage: str) -> None:
         now = self.clock()

@@ -178,7 +178,7 @@ class Explorer:
         if self._epochs("find") and end is None:
             return True
         job, seconds = self._sized("find", candidate)
-        if self._asked_for(job):
+        if self._asked_for(job) and self._is_smallest(candidate):
             return True
         if end is not None:  # it can't be stopped sooner, so it may take no more than this of what is left
             left = max(end - self.dispatcher.clock() - context.costs.closing, 0)
@@ -186,18 +186,18 @@ class Explorer:
                 return False
         if self._epochs("find") or job.speed >= self.scheduler.usual_speed / 3:
             return True
-        return (
-            job.seconds_for(min(FEWEST_IMAGES, len(context.data.rows)) if job.family.iterative else 0)
-            <= seconds
-            >= job.least_seconds
-        )
+        fewest = min(FEWEST_IMAGES, len(context.data.rows)) if job.family.iterative else 0
+        return max(job.seconds_for(fewest), job.least_seconds) <= seconds
 
     def _asked_for(self, job: Job) -> bool:
-        """The cheapest use of the user's own backbone gets one trial, however slow or unpromising."""
-        layer, shape = job.candidate.architecture.backbone, self.context.data.problem.shape
+        """The user's own backbone gets one frozen trial, however slow or unpromising."""
+        layer, tried = job.candidate.architecture.backbone, self.dispatcher.history.trials.values()
         if not layer or layer.name in DEFAULTS or job.family.iterative:
             return False
-        if any(layer.name in trial.architecture for trial in self.dispatcher.history.trials.values()):
-            return False
-        cheapest = backbone_layers(shape, layer.name, layer.depth, BACKBONES[layer.name].sides[0])
-        return job.candidate.architecture.layers[:-1] == cheapest
+        return not any(layer.name in trial.architecture for trial in tried)
+
+    def _is_smallest(self, candidate: Candidate) -> bool:
+        layer, shape = candidate.architecture.backbone, self.context.data.problem.shape
+        assert layer
+        smallest = backbone_layers(shape, layer.name, layer.depth, BACKBONES[layer.name].sides[0])
+        return candidate.architecture.layers[:-1] == smallest

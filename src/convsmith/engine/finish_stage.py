@@ -26,6 +26,7 @@ class FinishStage:
     grow: bool
     most: int  # members that it may add
     untimed_seconds: float
+    delivered: Sequence[Trial] = ()  # by an earlier round, which the new members join
     timings: int = 5  # of untrained networks, to find one that meets a latency limit
     _distilled: bool = False
     _ends: dict[int, float] = field(default_factory=dict)  # of the planned members, by their place
@@ -87,7 +88,7 @@ class FinishStage:
     def _plan(self, started: Sequence[Trial], first: int, running: Sequence[int], lanes: int) -> list[Trial]:
         """The members to start now, or without a budget all of them."""
         context, own = self.context, started[first:]
-        members = [trial for trial in own if trial.result.state != "failed"]
+        members = [*self.delivered, *(trial for trial in own if trial.result.state != "failed")]
         if len(own) >= self.most:
             return []
         timed: set[str] = set()
@@ -99,6 +100,9 @@ class FinishStage:
             plan = finisher.plan(self.finalists, members, seconds, self.most - len(own), *share)
             if plan is None and own:
                 return []
+            if plan is None and members:  # a round was asked for, so it offers a rival to what was delivered
+                members = []
+                continue
             added = self._members(finisher, plan, started) if plan else [finisher.quickest(self.finalists, seconds)]
             if context.config.max_latency and added[0].architecture not in timed and len(timed) < self.timings:
                 timed.add(added[0].architecture)  # a hard limit can't rest on an estimate
@@ -112,6 +116,8 @@ class FinishStage:
         members: list[Trial] = []
         for lane in plan.lanes:
             for job, seconds in lane[: 1 if self.context.timed else None]:
+                if seconds >= job.most_seconds:  # it stops when it is done, and shouldn't fall just short
+                    seconds = min(1.25 * seconds, plan.span)
                 members.append(finisher.member(job, seconds, [*started, *members], reason))
         return members
 

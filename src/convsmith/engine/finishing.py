@@ -91,8 +91,6 @@ class Finisher:
 
     def member(self, job: Job, seconds: float, earlier: Sequence[Trial], reason: str) -> Trial:
         context, plan = job.context, job.context.config.plan
-        if not job.family.iterative:  # it stops when it has read every image, and shouldn't fall just short
-            seconds *= 1.25 if seconds >= job.most_seconds else 1
         trial = job.trial(None if plan.finish_epochs and not context.timed else seconds, reason)
         fidelity = trial.fidelity
         if not job.family.iterative:

@@ -27,12 +27,12 @@ class Observation:
     scored_on: int
 
 
-def guessing_error(counts: np.ndarray, metric: str) -> float:
+def guessing_error(counts: np.ndarray, metric: str, smooth: bool = True) -> float:
     """One less the merit of a model that ignores the images."""
-    shares = counts[counts > 0] / counts.sum() if metric == "accuracy" else np.full(2, 0.5)
-    if metric in ("balanced_accuracy", "f1"):
-        shares = np.full(np.count_nonzero(counts), 1 / np.count_nonzero(counts))
-    return max(float(1 - shares.max() + (1 - shares @ shares) / 2) / 2, 1e-3)
+    weights = counts if metric == "accuracy" else counts > 0
+    shares = weights / weights.sum()
+    error = 0.5 if metric == "auc" else 1 - shares.max()
+    return max(float((error + (1 - shares @ shares) / 2) / 2 if smooth else error), 1e-3)
 
 
 def log_odds(error: float, scored_on: int, ceiling: float) -> tuple[float, float]:

@@ -22,7 +22,7 @@ Lanes = Sequence[Sequence[int]]  # for each lane, the places of the jobs that it
 class Allocation:
     lanes: list[list[tuple[Job, float]]]  # each job with its seconds
     log_error: float  # expected of the delivered model
-    gain: float  # by which that is lower than without these jobs
+    span: float  # the seconds before delivery must begin
 
 
 class Portfolio:
@@ -58,11 +58,13 @@ class Portfolio:
         ]
         return float(_soft_minimum(families, DIVERSITY_GAIN).mean())
 
+    def _delivery(self, lanes: Lanes) -> float:
+        costs = [self.jobs[place].delivery for lane in lanes for place in lane]
+        return max(costs, default=0) if self._single else sum(costs)
+
     def _seconds(self, lanes: Lanes, seconds: float, for_delivery: float) -> list[list[float]] | None:
         """A lane's jobs share it equally, but none takes more than it can use. None if they don't fit."""
-        costs = [self.jobs[place].delivery for lane in lanes for place in lane]
-        delivery = max(costs, default=0) if self._single else sum(costs)
-        if delivery > for_delivery:
+        if (delivery := self._delivery(lanes)) > for_delivery:
             return None
         result = []
         for lane in lanes:
@@ -123,7 +125,8 @@ class Portfolio:
             for lane, own in zip(plan, given, strict=True)
         ]
         lowest -= LEAST_GAIN * sum(map(len, plan))
-        return Allocation([[(self.jobs[p], own) for p, own in lane] for lane in lanes if lane], lowest, before - lowest)
+        jobs = [[(self.jobs[place], own) for place, own in lane] for lane in lanes if lane]
+        return Allocation(jobs, lowest, seconds - self._delivery(plan))
 
 
 def _soft_minimum(draws: Sequence[np.ndarray], softness: float) -> np.ndarray:

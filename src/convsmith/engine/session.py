@@ -62,6 +62,10 @@ class Session:
         if plan.finish_epochs or not grow or (context.limited and not context.timed):
             most = 1
         finish = self._finish(self._finalists(), UNTIMED_FINISH * scheduler.seconds("find"), grow, most)
+        ids = (store.get("delivered") or {}).get("trials", ())
+        finish.delivered = [
+            history.trials[key] for key in ids if history.trials[key].round < self.dispatcher.round.number
+        ]
         self._ended("finish", finish.run(resumed=store.get(self._key("finish")) is not None))
 
     def _finalists(self) -> list[Trial]:

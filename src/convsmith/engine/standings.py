@@ -65,7 +65,8 @@ class Standings:
             )
             for trial in self.trials
         ]
-        return Forecast(observations, guessing_error(np.bincount(context.data.labels), context.metric))
+        ceiling = guessing_error(np.bincount(context.data.labels), context.metric, context.config.plan.smooth_score)
+        return Forecast(observations, ceiling)
 
     def percent(self, log_error: float) -> str:
         """A forecast as the merit that users see."""
