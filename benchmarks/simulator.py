@@ -49,6 +49,11 @@ class World:
     seed: int = 0
 
 
+def _tracing_seconds(text):
+    architecture = Architecture.parse(text)
+    return 0.33 * architecture.backbone.depth if architecture.is_transformer else 2.1 if architecture.backbone else 0.8
+
+
 @cache
 def _margins(classes):
     """For each lead of the right class's logit over unit noise, the error."""
@@ -179,8 +184,8 @@ class Simulation:
             task.arguments[3].mkdir()
             self.written = sum(self.latency(t.architecture) * len(t.test_time_flips) for t in trials)
             self.written *= self.world.written_slowdown
-            tracing = sum((1.8 if "Pretr" in t.architecture else 0.45) + t.params * 6.5e-8 for t in trials)
-            return slowness * (1 + tracing) * self._quirk("export", spread=0.1) + 6 * self.written, self.written
+            tracing = sum(_tracing_seconds(t.architecture) + t.params * 6.5e-8 for t in trials)
+            return slowness * (1.5 + tracing) * self._quirk("export", spread=0.1) + 6 * self.written, self.written
         seconds, outcome = self._train(task.arguments[1], len(self.running) if self.world.card else 1)
         if name == "teach":
             return seconds, (outcome.result, TeacherFeatures(np.zeros(1), np.zeros(1)))

@@ -80,7 +80,9 @@ class Costs:
     def delivery(self, trial: Trial, architecture: Architecture | None = None) -> float:
         """The seconds that a member adds to export, checking and testing."""
         architecture = architecture or Architecture.parse(trial.architecture)
-        tracing = 1.8 if architecture.backbone else 0.25 + 0.015 * len(list(architecture))
+        tracing = 0.3 + 0.04 * len(list(architecture))
+        if layer := architecture.backbone:  # a transformer's depth counts blocks, and a CNN's whole stages
+            tracing += layer.depth * (0.28 if architecture.is_transformer else 0.45)
         views, machine = len(trial.test_time_flips), self.machine
         latency = self.latency(architecture, trial.macs, views)
         testing = latency * self.test_images / self.cores
@@ -92,7 +94,7 @@ class Costs:
     @property
     def closing(self) -> float:
         """The seconds that delivery and the report take whatever the model."""
-        return 2.5 * self.machine.python_slowness
+        return 3 * self.machine.python_slowness
 
 
 def _groups(trial: Trial, architecture: Architecture) -> list[Hashable]:

@@ -27,18 +27,23 @@ class Allocation:
 
 class Portfolio:
     def __init__(
-        self, forecast: Forecast, jobs: Sequence[Job], members: Sequence[tuple[str, Features]], single: bool
+        self, forecast: Forecast, jobs: Sequence[Job], members: Sequence[tuple[str, Features, bool]], single: bool
     ) -> None:
-        """`members` are finished or running, each with its family. A `single` network is delivered under a limit."""
+        """Each of the `members` has its family, and whether it is still running. A limit allows a `single` one."""
         self.jobs, self._single = jobs, single
         self._grids = [
             np.linspace(math.log(min(50, job.most_images / 2)), math.log(job.most_images), _GRID) for job in jobs
         ]
         queries = [job.features(math.exp(x)) for job, grid in zip(jobs, self._grids, strict=True) for x in grid]
-        mean, root = forecast([features for _, features in members] + queries)
+        mean, root = forecast([features for _, features, _ in members] + queries)
         normal = np.random.default_rng(0).normal(size=(root.shape[1], _DRAWS // 2))
-        draws = log_error(mean[:, None] + root @ np.hstack([normal, -normal]))
-        self._members = [(family, draw) for (family, _), draw in zip(members, draws, strict=False)]
+        # A member's luck helps only as far as the validation images will show it, and they have shown all they can
+        # of one that has ended.
+        variance, images = np.square(root).sum(1), jobs[0].context.val_images
+        shown = np.sqrt(variance / (variance + [forecast.noise(odds, images) for odds in mean]))
+        shown[: len(members)] *= [running for _, _, running in members]
+        draws = log_error(mean[:, None] + shown[:, None] * (root @ np.hstack([normal, -normal])))
+        self._members = [(family, draw) for (family, *_), draw in zip(members, draws, strict=False)]
         # More training never hurts, whatever a drawn slope says.
         self._curves = np.minimum.accumulate(draws[len(members) :].reshape(len(jobs), _GRID, _DRAWS), 1)
 
