@@ -90,10 +90,12 @@ def inverse_temperature(logits: np.ndarray, labels: np.ndarray, metric: str = "a
     # Platt's softened targets: with no mistake in the sample, the factor would grow without bound.
     doubt = 1 / (len(labels) + 2)
     target = (1 - doubt) * logits[np.arange(len(labels)), labels] + doubt * logits.mean(1)
-    low, high = np.log(1e-2), np.log(1e2)
+    low, high, top = np.log(1e-2), np.log(1e2), logits.max(1)
+    behind = (logits - top[:, None]).astype(np.float32)  # shifted once, and small: there may be a thousand classes
     for _ in range(16):  # the loss is convex, so bisect its slope
         middle = (low + high) / 2
-        expected = (softmax(np.exp(middle) * logits) * logits).sum(1)
+        odds = np.exp(np.maximum(np.float32(np.exp(middle)) * behind, -60))
+        expected = top + np.einsum("ij,ij->i", odds, behind) / odds.sum(1)
         low, high = (low, middle) if weights @ (expected - target) > 0 else (middle, high)
     return float(np.exp((low + high) / 2))
 

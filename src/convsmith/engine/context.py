@@ -87,8 +87,10 @@ class PlanningContext:
         return architecture.cost(self.data.problem.shape).params <= (self.config.max_params or math.inf)
 
     def quick_enough(self, architecture: Architecture, allowance: float = 1.0) -> bool:
-        latency = self.measured.latency(architecture, architecture.cost(self.data.problem.shape).macs)
-        return latency <= allowance * (self.config.max_latency or math.inf)
+        return self.latency(architecture) <= allowance * (self.config.max_latency or math.inf)
+
+    def latency(self, architecture: Architecture) -> float:
+        return self.measured.latency(architecture, architecture.cost(self.data.problem.shape).macs)
 
     def within_limits(self, architecture: Architecture) -> bool:
         return not self.limited or self.bounds.allow(architecture)

@@ -33,6 +33,7 @@ class Costs:
     image_values: int  # each is scaled and resized, whatever the network
     latency_factors: dict[str, float] = field(default_factory=dict)  # measured over estimated, by kind of network
     tests_on_card: bool = False
+    scored_values: int = 0  # a probability for each class and each validation or test image
     # For each group of trials, the weighted sum of the logs of measured over guessed speed, and the sum of weights.
     _evidence: dict[Hashable, tuple[float, float]] = field(default_factory=lambda: defaultdict(lambda: (0.0, 0.0)))
 
@@ -94,7 +95,7 @@ class Costs:
     @property
     def closing(self) -> float:
         """The seconds that delivery and the report take whatever the model."""
-        return 3 * self.machine.python_slowness
+        return (3 + 5e-7 * self.scored_values) * self.machine.python_slowness
 
 
 def _groups(trial: Trial, architecture: Architecture) -> list[Hashable]:

@@ -24,6 +24,7 @@ from convsmith.spaces.pretrained import backbone_layers
 from convsmith.spaces.tuning import TuningSpace
 from convsmith.strategies.base import Strategy
 
+_FEWEST_SCORED = 32
 _SMALL_VALIDATION = 300  # below this, the tune stage cross-validates if it can afford to
 _OUT_OF_TIME, _COUNTED = "its share of the time was used", "it had its number of trials"
 _NOTHING_WORTH_IT = "no further trial was expected to gain as much as its time would in the finish"
@@ -167,6 +168,9 @@ class Explorer:
             fidelity = replace(fidelity, val_images=val_images, folds=folds)
         allowed = symmetries(self.dispatcher.history) if stage == "tune" else ()
         job = Job(context, stage, candidate, context.among(1 if alone else context.workers, fidelity), allowed, parent)
+        if fidelity.val_images and job.family.iterative and context.timed and job.scored_on > 3 * seconds * job.speed:
+            fewer = replace(job.fidelity, val_images=max(_FEWEST_SCORED, round(3 * seconds * job.speed)))
+            job = Job(context, stage, candidate, fewer, allowed, parent)  # or scoring alone would outlast the trial
         usual = seconds if candidate.architecture.backbone else seconds * time_factor(speed / job.speed)
         return job, min(max(usual, job.seconds_for(FEWEST_IMAGES)), MOST_STRETCH * seconds)
 

@@ -27,6 +27,7 @@ class FinishStage:
     most: int  # members that it may add
     untimed_seconds: float
     delivered: Sequence[Trial] = ()  # by an earlier round, which the new members join
+    optional: bool = False  # a trial of the search may be delivered in its place
     timings: int = 5  # of untrained networks, to find one that meets a latency limit
     _distilled: bool = False
     _ends: dict[int, float] = field(default_factory=dict)  # of the planned members, by their place
@@ -104,11 +105,20 @@ class FinishStage:
                 members = []
                 continue
             added = self._members(finisher, plan, started) if plan else [finisher.quickest(self.finalists, seconds)]
+            if plan is None and self._adds_nothing(added[0]):
+                return []
             if context.config.max_latency and added[0].architecture not in timed and len(timed) < self.timings:
                 timed.add(added[0].architecture)  # a hard limit can't rest on an estimate
                 self.exporter.measure(candidate_of(added[0]).architecture, "finish")
             elif not self._begins_distilling(added[0]):
                 return added
+
+    def _adds_nothing(self, member: Trial) -> bool:
+        """It is late already, and wouldn't train for longer than a network that can be delivered as it is."""
+        leader, fidelity = self.dispatcher.history.leaders.get(member.family), member.fidelity
+        images = max(member.planned_images, fidelity.least_steps * member.recipe["batch"])
+        late = self.optional and self.context.timed and not self.context.config.max_latency
+        return bool(late and leader and leader.result.images >= images)
 
     def _members(self, finisher: Finisher, plan: Allocation, started: Sequence[Trial]) -> list[Trial]:
         merit, count = finisher.standings.percent(plan.log_error), sum(map(len, plan.lanes))

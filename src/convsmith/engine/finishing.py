@@ -32,12 +32,15 @@ class Finisher:
         return ladder if self.grow else ladder[-1:]
 
     def jobs(self, finalists: Sequence[Trial], lanes: int, seconds: float) -> list[Job]:
-        """Every size of each finalist, within the limits if any is."""
+        """Every size of each finalist that is within the limits. Failing that, the quickest."""
         rungs: dict[Candidate, int] = {}
         for trial in finalists:
             rungs |= {rung: trial.id for rung in self.sizes(candidate_of(trial)) if rung not in rungs}
-        fitting = [rung for rung in rungs if self.standings.context.within_limits(rung.architecture)]
-        return [self.job(rung, lanes, seconds, rungs[rung]) for rung in fitting or rungs]
+        context = self.standings.context
+        fitting = [rung for rung in rungs if context.within_limits(rung.architecture)] or [
+            min(rungs, key=lambda rung: context.latency(rung.architecture))
+        ]
+        return [self.job(rung, lanes, seconds, rungs[rung]) for rung in fitting]
 
     def job(self, candidate: Candidate, lanes: int, seconds: float, parent: int | None = None) -> Job:
         context, family = self.standings.context, family_of(candidate)

@@ -13,6 +13,8 @@ from convsmith.families import FAMILIES
 from convsmith.families.base import Features
 from convsmith.spaces.networks import Candidate
 
+_SMALLEST_BATCH = 8  # with fewer, batch norm is mostly noise
+_FEWEST_STEPS = 4
 _SCORING_COST = 1 / 3  # of an image, against training on it
 
 
@@ -74,8 +76,14 @@ class Job:
     @cached_property
     def _fewest_images(self) -> float:
         if self.family.iterative:
-            return self.fidelity.least_steps * min(self.sketch.recipe["batch"], self.context.train_images)
+            return self.fidelity.least_steps * min(self._batch(0), self.context.train_images)
         return fewest_probe_images(self.context.data.problem.classes)
+
+    def _batch(self, images: float) -> int:
+        """A step can't be cut short, so when the time allows only a few, they are made smaller."""
+        context, batch = self.context, self.sketch.recipe["batch"]
+        given = "batch" in context.config.recipe.model_fields_set or "batch" in self.sketch.decided
+        return batch if given or not context.timed else min(batch, max(_SMALLEST_BATCH, int(images / _FEWEST_STEPS)))
 
     @cached_property
     def least_seconds(self) -> float:
@@ -100,4 +108,6 @@ class Job:
         if seconds is not None and context.timed:
             fidelity = replace(self.fidelity, seconds=max(seconds, 0.01))
         images = round(self.most_images if seconds is None else self.images_in(seconds))
+        if self.family.iterative and seconds is not None and images < self.most_images:
+            sized = replace(sized, recipe=sized.recipe | {"batch": min(sized.recipe["batch"], self._batch(images))})
         return replace(sized, fidelity=fidelity, parent=self.sketch.parent, reason=reason, planned_images=images)

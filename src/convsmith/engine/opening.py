@@ -50,6 +50,7 @@ def opened(
             len(dataset.rows(TEST)),
             data.problem.shape.size,
             store.get(LATENCY_FACTORS, {}),
+            scored_values=data.problem.classes * (len(dataset.rows(TEST)) + int((data.folds == 0).sum())),
             tests_on_card=bool(resources.machine().cards and not config.ray),
         )
         workers = len(resources.trainers), resources.threads, resources.most_threads

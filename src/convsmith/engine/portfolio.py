@@ -44,8 +44,9 @@ class Portfolio:
         shown[: len(members)] *= [running for _, _, running in members]
         draws = log_error(mean[:, None] + shown[:, None] * (root @ np.hstack([normal, -normal])))
         self._members = [(family, draw) for (family, *_), draw in zip(members, draws, strict=False)]
-        # More training never hurts, whatever a drawn slope says.
-        self._curves = np.minimum.accumulate(draws[len(members) :].reshape(len(jobs), _GRID, _DRAWS), 1)
+        # Less training never helps, whatever a drawn slope says.
+        longest_first = draws[len(members) :].reshape(len(jobs), _GRID, _DRAWS)[:, ::-1]
+        self._curves = np.maximum.accumulate(longest_first, 1)[:, ::-1]
 
     def _draws(self, place: int, seconds: float) -> np.ndarray:
         grid, curve = self._grids[place], self._curves[place]

@@ -63,6 +63,7 @@ class Session:
             most = 1
         finish = self._finish(self._finalists(), UNTIMED_FINISH * scheduler.seconds("find"), grow, most)
         ids = (store.get("delivered") or {}).get("trials", ())
+        finish.optional = True
         finish.delivered = [
             history.trials[key] for key in ids if history.trials[key].round < self.dispatcher.round.number
         ]

@@ -58,17 +58,20 @@ class _OnBackbone(Family):
         # Power laws, so that each gain flattens.
         coarse = 112 / max(side, 32) - 1
         seen = (1 - (max(images, 50) / 1000) ** -0.3) / 0.3
-        return {
+        terms = {
             "pretrained": 1.0,
             name: 1.0,
             f"{name}.images": seen,
             f"{name}.coarse": coarse,
+            f"{name}.coarse.images": coarse * seen,
             "transformer": float(bool(backbone.patch)),
             "transformer.coarse": coarse * bool(backbone.patch),
             "transformer.images": seen * bool(backbone.patch),
             "transformer.cut" if backbone.patch else f"{name}.cut": 1 - layer.depth / max(backbone.cuts),
             f"backbone:{layer.name}": 1.0,
         }
+        # In its first steps, a new head is still noise.
+        return terms | ({"fine-tuned.first steps": 600 / max(images, 150)} if self.iterative else {})
 
     def recipe(self, candidate: Candidate, config: Config, params: int, images: int, epochs: float) -> dict[str, Any]:
         rate = BACKBONES[_backbone_of(candidate.architecture).name].learning_rate

@@ -23,7 +23,8 @@ class Standardise(nn.Module):
         self.register_buffer("std", torch.tensor(problem.std))
 
     def forward(self, images: Tensor) -> Tensor:
-        return ((images - self.mean) / self.std).permute(0, 3, 1, 2)
+        # Planes first: ONNX Runtime is many times slower at broadcasting along a last axis of three.
+        return (images.permute(0, 3, 1, 2) - self.mean[:, None, None]) / self.std[:, None, None]
 
 
 def _reversed(images: Tensor, axis: int) -> Tensor:
