@@ -225,6 +225,8 @@ class Simulation:
             trainers=self, exporters=self, threads=1, most_threads=threads, machine=lambda: self.machine
         )
         dataset = mock.Mock(training_data=lambda *_: self.data, rows=lambda _: range(world.test_images))
+        listener, notes = Listener(), []
+        listener.note = notes.append
         with ExitStack() as stack:
             for module, name, value in (
                 (opening, "BackboneSupply", lambda *_: supply),
@@ -238,12 +240,16 @@ class Simulation:
             store = stack.enter_context(Store.create(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
             store._db.execute("PRAGMA synchronous = OFF")
             current = Round(0, 0.0, config.budget, config.trials)
-            with opening.opened(store, config, current, lambda: self.now, Listener(), lambda: dataset) as session:
+            with opening.opened(store, config, current, lambda: self.now, listener, lambda: dataset) as session:
                 session.search(session.context.space(None), strategy_named(config.strategy))
                 session.deliver()
             self.now += 1.5 * self.machine.python_slowness  # for the report
             return SimpleNamespace(
-                **store.get("delivered"), seconds=self.now, history=store.trials(), ends=store.get("stage_ends", [])
+                **store.get("delivered"),
+                notes=notes,
+                seconds=self.now,
+                history=store.trials(),
+                ends=store.get("stage_ends", []),
             )
 
 

@@ -1,6 +1,7 @@
 """Whole timed runs, on made-up machines with a made-up clock."""
 
 import math
+import re
 from random import Random
 
 import pytest
@@ -49,9 +50,15 @@ def test_a_run_ends_on_time_within_its_limits_and_says_why(seed):
 
 @pytest.mark.parametrize(("name", "family"), [("flowers", "frozen"), ("gtsrb", "scratch")])
 def test_most_of_the_finish_goes_to_the_family_that_does_best(name, family):
-    finish = [trial for trial in simulate(World(name), budget=120).history if trial.stage == "finish"]
+    runs = [simulate(World(name, seed=seed), budget=120) for seed in range(3)]
+    finish = [trial for run in runs for trial in run.history if trial.stage == "finish"]
     seconds = [trial.result.seconds * trial.fidelity.threads for trial in finish]
     assert sum(own for own, trial in zip(seconds, finish, strict=True) if trial.family == family) > sum(seconds) / 2
+
+
+@pytest.mark.parametrize("name", ["cifar10", "bach"])
+def test_a_backbone_that_is_far_slower_than_guessed_does_not_make_the_run_late(name):
+    assert simulate(World(name, seed=101), budget=120).seconds < 132  # this machine runs DINOv2-base at half speed
 
 
 def test_a_card_is_not_left_idle_for_the_processor():
@@ -61,6 +68,12 @@ def test_a_card_is_not_left_idle_for_the_processor():
 
 def test_a_thousand_classes_get_a_model_in_twenty_seconds():
     assert simulate(World("cifar10", images=10_000, classes=1000, test_images=2000), budget=20).seconds < 25
+
+
+def test_a_budget_that_cannot_fit_is_named_at_the_start_with_the_time_needed():
+    run = simulate(World("cifar10", speed=0.25), budget=10)
+    assert float(re.search(r"about (\d+) s", run.notes[0])[1]) == pytest.approx(run.seconds, rel=0.25)
+    assert not simulate(World("cifar10"), budget=20).notes
 
 
 def test_a_limit_that_nothing_meets_is_refused():

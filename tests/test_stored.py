@@ -12,11 +12,20 @@ from support import labelled
 import convsmith
 
 
+def only_keys_of(earlier, now):
+    """A later release may show more, but nothing less and nothing else."""
+    if isinstance(earlier, dict):
+        return {key: only_keys_of(value, now[key]) for key, value in earlier.items()}
+    if isinstance(earlier, list):
+        return [only_keys_of(*pair) for pair in zip(earlier, now, strict=True)]
+    return now
+
+
 @pytest.mark.parametrize("archive", sorted(Path(__file__).parent.glob("stored/*.zip")), ids=lambda path: path.stem)
 def test_a_stored_run_shows_predicts_reports_and_goes_on(archive, tmp_path):
     shutil.unpack_archive(archive, tmp_path)
     expected, run = json.loads((tmp_path / "expected.json").read_text()), convsmith.load(tmp_path / "run")
-    assert {key: run.show()[key] for key in expected["shown"]} == expected["shown"]
+    assert only_keys_of(expected["shown"], run.show()) == expected["shown"]
     images, labels = labelled(2, seed=1, size=(8, 8))
     np.testing.assert_allclose(run.predict_proba(images), expected["probabilities"], atol=1e-5)
     np.testing.assert_allclose(
@@ -25,7 +34,7 @@ def test_a_stored_run_shows_predicts_reports_and_goes_on(archive, tmp_path):
     assert expected["shown"]["best"]["architecture"] in run.report().read_text("utf-8")
     extended = convsmith.resume(run.folder, trials=1, progress=False)
     trials, earlier = extended.show()["trials"], expected["shown"]["trials"]
-    assert trials[: len(earlier)] == earlier and len(trials) > len(earlier)
+    assert only_keys_of(earlier, trials[: len(earlier)]) == earlier and len(trials) > len(earlier)
     assert extended.predict(images) == list(map(str, labels))
 
 

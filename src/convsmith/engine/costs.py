@@ -45,6 +45,10 @@ class Costs:
             correction = (total + 0.3 * correction) / (weight + 0.3)
         return self._guess(trial, architecture) * math.exp(correction)
 
+    def has_measured(self, trial: Trial, architecture: Architecture) -> bool:
+        """A network of this family and backbone."""
+        return _groups(trial, architecture)[1] in self._evidence
+
     def _guess(self, trial: Trial, architecture: Architecture) -> float:
         fidelity = trial.fidelity
         threads = min(fidelity.threads, useful_threads(trial.macs * trial.recipe["batch"]))

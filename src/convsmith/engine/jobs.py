@@ -9,6 +9,7 @@ from convsmith.core.architecture import Architecture
 from convsmith.core.trial import Fidelity, Stage, Trial
 from convsmith.core.work import fewest_probe_images, head_fitting_macs
 from convsmith.engine.context import PlanningContext
+from convsmith.engine.parameters import SPEED_MARGIN
 from convsmith.families import FAMILIES
 from convsmith.families.base import Features
 from convsmith.spaces.networks import Candidate
@@ -89,6 +90,12 @@ class Job:
     def least_seconds(self) -> float:
         """What it takes even when its time has run out."""
         return self.seconds_for(self._fewest_images)
+
+    @cached_property
+    def safe_seconds(self) -> float:
+        """The same with room for a wrong guess at its speed. It isn't planned with less."""
+        measured = self.context.costs.has_measured(self.sketch, self.candidate.architecture)
+        return self.least_seconds * SPEED_MARGIN[measured]
 
     @cached_property
     def most_seconds(self) -> float:

@@ -30,6 +30,8 @@ LEAST_GAIN = 0.005
 LEAST_TRIAL_GAIN = 0.002
 # A trial must promise this many times what its time would gain in the finish: the most hopeful forecasts err high.
 CAUTION = 1.5
+# Work that can't be cut short must fit its time if it takes this many times as long, by whether its kind was measured.
+SPEED_MARGIN = {True: 1.25, False: 2.0}
 # A training ends at this many times its family's useful repeats, where the forecast has flattened.
 MOST_REPEATS = 5
 # The share of a member's time that scoring its mirrored views may cost: they gain about as much as that time would.

@@ -77,9 +77,9 @@ class Portfolio:
             left, given = seconds - delivery, [0.0] * len(lane)
             for done, turn in enumerate(sorted(range(len(lane)), key=lambda turn: self.jobs[lane[turn]].most_seconds)):
                 job = self.jobs[lane[turn]]
-                given[turn] = min(left / (len(lane) - done), job.most_seconds)
-                if given[turn] < job.least_seconds:
+                if (share := left / (len(lane) - done)) < job.safe_seconds:
                     return None
+                given[turn] = min(share, job.most_seconds)
                 left -= given[turn]
             result.append(given)
         return result
@@ -89,7 +89,7 @@ class Portfolio:
         for share in (1, 1 / 2, 1 / 6):
             scores: dict[str, list[tuple[float, int]]] = {}
             for place, job in enumerate(self.jobs):
-                if (own := share * seconds - job.delivery) >= job.least_seconds:
+                if (own := share * seconds - job.delivery) >= job.safe_seconds:
                     scores.setdefault(job.family.name, []).append((float(self._draws(place, own).mean()), place))
             chosen |= {place for kin in scores.values() for _, place in sorted(kin)[:_SHORTLIST]}
         return sorted(chosen)

@@ -114,7 +114,7 @@ class _KnowledgeGradient:
 
     @staticmethod
     def _finishes(jobs: Sequence[Job], seconds: float) -> list[Features]:
-        fitting = (job for job in jobs if job.least_seconds + job.delivery <= seconds)
+        fitting = (job for job in jobs if job.safe_seconds + job.delivery <= seconds)
         return [job.features(job.images_in(seconds - job.delivery)) for job in fitting]
 
     def _lowest(self, options: Sequence[Features]) -> float:

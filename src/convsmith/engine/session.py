@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from convsmith.core.architecture import Architecture
 from convsmith.core.errors import RunError
-from convsmith.core.trial import Trial
+from convsmith.core.trial import Fidelity, Trial
 from convsmith.engine.choosing import choose, combined
 from convsmith.engine.context import PlanningContext
 from convsmith.engine.delivery import Delivery, TooSlowError
@@ -16,6 +17,7 @@ from convsmith.engine.exporting import Exporter
 from convsmith.engine.finish_stage import FinishStage
 from convsmith.engine.finishing import Finisher
 from convsmith.engine.history import TrialHistory
+from convsmith.engine.jobs import Job
 from convsmith.engine.parameters import UNTIMED_FINISH
 from convsmith.engine.schedulers import scheduler_for
 from convsmith.engine.standings import Standings
@@ -44,6 +46,7 @@ class Session:
         if context.config.max_latency:
             self.exporter.measure_starts(space)
         if store.get(self._key("began")) is None:
+            self._warn_if_too_short()
             store.set(**{self._key("began"): self.dispatcher.clock()})
         scheduler = scheduler_for(context, self.dispatcher.round, store.get(self._key("began")))
         grow = plan.grow and not context.config.architecture
@@ -68,6 +71,20 @@ class Session:
             history.trials[key] for key in ids if history.trials[key].round < self.dispatcher.round.number
         ]
         self._ended("finish", finish.run(resumed=store.get(self._key("finish")) is not None))
+
+    def _warn_if_too_short(self) -> None:
+        context, current = self.context, self.dispatcher.round
+        if current.end is None or current.budget is None:
+            return
+        given = context.config.architecture
+        network = Candidate(Architecture.parse(given)) if given else context.usual_network
+        job = Job(context, "finish", network, context.among(1, Fidelity(1)))
+        late = self.dispatcher.clock() + job.least_seconds + job.delivery + context.costs.closing - current.end
+        if late > 0:
+            self.dispatcher.listener.note(
+                f"Reading the data and making one model take about {current.budget + late:.0f} s here, which is over "
+                "the budget. The model will hardly be trained."
+            )
 
     def _finalists(self) -> list[Trial]:
         finalists = Standings(self.context, self._history).finalists()
