@@ -15,8 +15,9 @@ from convsmith.engine import forecast
 from convsmith.engine.jobs import features_of
 from convsmith.spaces.networks import Candidate
 
-# No curve varies these: a family of the user's own, and training values near the usual ones.
-UNFITTED = {"images:": [-0.3, 0.15], "recipe:": [0.0, 0.05]}
+# No curve varies these: a family of the user's own, training values near the usual ones, and a sub-network's design.
+UNFITTED = {"images:": [-0.3, 0.15], "recipe:": [0.0, 0.05], "subnetwork:": [0.0, 0.3]}
+UNFITTED["healing"] = [-0.25, 0.3]  # from one healed and one frozen sub-network on each of five sets
 POOLED = ("design:", "head start:")  # a search meets new designs, so all share one prior
 
 

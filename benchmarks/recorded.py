@@ -16,8 +16,7 @@ from scipy.linalg import cho_factor, cho_solve
 from scipy.special import expit, logit
 
 from convsmith.core.architecture import Architecture
-from convsmith.core.backbones import BACKBONES
-from convsmith.core.layers import Conv, Resize, Shape
+from convsmith.core.layers import Conv, Pretrained, Resize, Shape
 
 SETS = json.loads(Path(__file__).with_name("curves.json").read_text())["sets"]
 # Three lengths, then the standard deviation of each part of the kernel, and of the noise.
@@ -33,7 +32,7 @@ def _point(name, architecture, images):
     shape, first = Shape(*SETS[name]["shape"]), architecture.layers[0]
     area = math.log((first.height * first.width if isinstance(first, Resize) else shape.area) / 96**2)
     if layer := architecture.backbone:
-        return name, layer.name, math.log(images / 2000), 4 * (layer.depth / max(BACKBONES[layer.name].cuts) - 1), area
+        return name, layer.name, math.log(images / 2000), 4 * (layer.share - 1), area
     design = architecture.edited(lambda layer: replace(layer, filters=8) if isinstance(layer, Conv) else layer)
     _, params, macs = architecture.cost(shape)
     size = math.log(max(params * macs, 1) / 1e12) / 2  # neither parameters nor arithmetic come free
@@ -97,7 +96,7 @@ def relative_error(name, family, text, images, symmetric=True):
     layer = architecture.backbone
     if family == "fine-tuned" and not any(point[1] == layer.name for point in _records(family)[0]):
         # Fine-tuning is taken to halve a backbone's difference from ResNet-18.
-        usual = architecture.edited(lambda x: replace(x, name="resnet18", depth=4) if x == layer else x)
+        usual = architecture.edited(lambda x: Pretrained("resnet18", 4) if x == layer else x)
         ahead = _log_odds("frozen", name, architecture, images) - _log_odds("frozen", name, usual, images)
         value = _log_odds(family, name, usual, images) + ahead / 2
     else:

@@ -20,7 +20,7 @@ from convsmith.core.architecture import Architecture
 from convsmith.core.backbones import BACKBONES, DEFAULTS
 from convsmith.core.layers import Shape
 from convsmith.core.trial import Result
-from convsmith.core.work import Machine, Outcome, Problem, TeacherFeatures, TrainingData, fewest_probe_images
+from convsmith.core.work import Footprint, Machine, Outcome, Problem, TeacherFeatures, TrainingData, fewest_probe_images
 from convsmith.engine import delivery, dispatch, opening
 from convsmith.engine.presets import configure
 from convsmith.engine.progress import Listener
@@ -31,6 +31,8 @@ from convsmith.strategies import strategy_named
 TEST_IMAGES = 4000  # on which a delivered model's true error is counted
 # Shares of the variance of a network's logits: an image's own difficulty, the family's blind spots, and the seed.
 NOISE = {"scratch": (0.7, 0.15, 0.15), "fine-tuned": (0.7, 0.15, 0.15), "frozen": (0.7, 0.15, 0.15)}
+INT8_SPEED_UP = 2.0
+RECORDED_AS = {"subnetwork": "frozen", "healed": "fine-tuned"}  # no curves of sub-networks were recorded
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class World:
     classes: int | None = None
     test_images: int = 0
     written_slowdown: float = 1.0  # of the exported model, against the same network timed untrained
+    int8_noise: float = 0.05  # in the logits
     seed: int = 0
 
 
@@ -108,7 +111,7 @@ class Simulation:
         architecture, machine = Architecture.parse(trial.architecture), self.machine
         if layer := architecture.backbone:
             speed = BACKBONES[layer.name].efficiency * machine.inference_macs / trial.macs
-            speed /= 1 if trial.family == "frozen" else 3.5
+            speed /= {"fine-tuned": 3.5, "healed": 2.5}.get(trial.family, 1)
         else:
             speed = machine.training_macs / (trial.macs + 1e5 * len(list(architecture)))
         threads = min(trial.fidelity.threads, 1 + trial.macs * trial.recipe["batch"] // 10**9)
@@ -119,9 +122,13 @@ class Simulation:
         trial, fidelity, data = job.trial, job.trial.fidelity, self.data
         speed, train = self._speed(trial) / sharing, len(data.rows) - self.val_images
         scored_on = min(fidelity.val_images or self.val_images, self.val_images)
-        loading = self.machine.python_slowness * (0.3 + trial.params * 1e-8 if "Pretr" in trial.architecture else 0.05)
+        loading = self.machine.python_slowness * (0.3 + trial.params * 1e-8 if trial.family != "scratch" else 0.05)
         seconds = (fidelity.seconds or math.inf) / fidelity.folds - loading
-        if trial.family == "frozen":
+        family = RECORDED_AS.get(trial.family, trial.family)
+        if screened := (trial.family, trial.stage) == ("subnetwork", "find"):
+            images, scored_on = trial.planned_images, min(trial.planned_images, self.val_images)
+            learned, seconds = 0.75 * images, images / speed
+        elif family == "frozen":
             least = fewest_probe_images(data.problem.classes)
             most = train + scored_on
             images = int(min(max(min(seconds * speed, fidelity.epochs * most), least), most))
@@ -135,16 +142,16 @@ class Simulation:
             learned, seconds = images + int(job.weights or 0), fidelity.folds * (loading + scoring + images / speed)
         learned *= self.facts["images"] / len(data.rows) if learned > train else 1
         symmetric = all(trial.recipe[name] for name in self.facts["symmetries"])
-        share = relative_error(self.world.curves, trial.family, trial.architecture, learned, symmetric)
+        share = relative_error(self.world.curves, family, trial.architecture, learned, symmetric)
         logits = self.true_logits[trial.id] = self._logits(trial, share * (1 - 0.05 * (len(trial.test_time_flips) > 1)))
         own, labels = logits[:scored_on], self.labels[:scored_on]
         score, merit = metrics.score(metrics.softmax(own), labels, job.metric), metrics.merit(own, labels, job.metric)
         found = None
-        if job.check_symmetries and trial.family != "frozen" and merit > job.record:
+        if job.check_symmetries and family != "frozen" and merit > job.record:
             found = self.facts["symmetries"] if share < 0.9 else []
         merit = merit if job.smooth_score else score
         result = Result("done", score, merit, scored_on, seconds, images, speed, symmetries=found)
-        return seconds, Outcome(result, own, str(images).encode())
+        return seconds, Outcome(result, own, None if screened else str(images).encode())
 
     def _logits(self, trial, relative_error):
         """Classes are as far apart as gives the error, and the logits are the posterior's."""
@@ -176,16 +183,27 @@ class Simulation:
     def _perform(self, task):
         name, slowness = task.function.partition(":")[2], self.machine.python_slowness
         if name == "time_architecture":
-            return slowness * (1 if "Pretr" in task.arguments[0] else 0.2), self.latency(task.arguments[0])
+            text, _, int8_too = task.arguments
+            forms = [Footprint(self.latency(text) / speed_up, 0, speed_up > 1) for speed_up in (1, INT8_SPEED_UP)]
+            return slowness * (1 if Architecture.parse(text).backbone else 0.2), forms[: 1 + int8_too]
         if name == "time_file":
-            return 0.1, self.written
+            return 0.1, self.written / (1 if task.arguments[0].stat().st_size else INT8_SPEED_UP)
+        if name == "quantised_copy":
+            task.arguments[2].touch()
+            noise = self.rng.normal(0, self.world.int8_noise, (20, self.data.problem.classes))
+            small = Footprint(self.written / INT8_SPEED_UP, 10_000 + self.params, int8=True)
+            return 0.7 + slowness * (0.3 + self.params * 4e-8) + 6 * self.written, (small, noise)
         if name == "write_model":
             trials = [member.trial for member in task.arguments[1]]
             task.arguments[3].mkdir()
+            for file in ("model.onnx", "model.json"):
+                (task.arguments[3] / file).write_text("{}")
+            self.params = sum(trial.params for trial in trials)
             self.written = sum(self.latency(t.architecture) * len(t.test_time_flips) for t in trials)
             self.written *= self.world.written_slowdown
             tracing = sum(_tracing_seconds(t.architecture) + t.params * 6.5e-8 for t in trials)
-            return slowness * (1.5 + tracing) * self._quirk("export", spread=0.1) + 6 * self.written, self.written
+            seconds = slowness * (1.5 + tracing) * self._quirk("export", spread=0.1) + 6 * self.written
+            return seconds, Footprint(self.written, 5000 + 4 * self.params)
         seconds, outcome = self._train(task.arguments[1], len(self.running) if self.world.card else 1)
         if name == "teach":
             return seconds, (outcome.result, TeacherFeatures(np.zeros(1), np.zeros(1)))
@@ -193,6 +211,8 @@ class Simulation:
 
     def wait(self, futures, timeout=None, return_when=None):
         """Moves the clock on to the next answer."""
+        if done := [future for future in futures if future.done()]:
+            return SimpleNamespace(done=done)
         for future, task in self.running.items():
             if not isinstance(task, tuple):
                 seconds, answer = self._perform(task)
@@ -203,16 +223,17 @@ class Simulation:
         first.set_result(answer)
         return SimpleNamespace(done=[future for future in futures if future.done()])
 
-    def _evaluate(self, store, dataset, rows, choice, calibration, folder, latency_ms, *_):
+    def _evaluate(self, store, dataset, rows, choice, calibration, folder, written, *_):
+        latency_ms = 1000 * written.latency
         seconds, world = self.world.test_images * latency_ms / 1000 / self.world.cores, self.world
-        if world.card and seconds > 2:
+        if world.card and seconds > 2 and not written.int8:
             seconds = min(seconds, 2 + seconds * world.cores * 10 / world.speed)
         self.now += seconds
         total = sum(scale * self.true_logits[t.id] for t, scale in zip(choice.trials, choice.scales, strict=True))
         score = metrics.score(metrics.softmax(total[self.val_images :]), self.labels[self.val_images :], self.metric)
         (folder / "predictions.npz").touch()
         params, ids = sum(trial.params for trial in choice.trials), [trial.id for trial in choice.trials]
-        return {"trials": ids, "params": params, "latency_ms": latency_ms, "error": 1 - score}
+        return {"trials": ids, "params": params, "latency_ms": latency_ms, "error": 1 - score} | vars(written)
 
     def run(self):
         world, self.metric = self.world, self.facts["metric"]
@@ -241,7 +262,7 @@ class Simulation:
             store._db.execute("PRAGMA synchronous = OFF")
             current = Round(0, 0.0, config.budget, config.trials)
             with opening.opened(store, config, current, lambda: self.now, listener, lambda: dataset) as session:
-                session.search(session.context.space(None), strategy_named(config.strategy))
+                session.search(None, strategy_named(config.strategy))
                 session.deliver()
             self.now += 1.5 * self.machine.python_slowness  # for the report
             return SimpleNamespace(

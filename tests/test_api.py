@@ -1,6 +1,7 @@
 import pickle
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from support import QUICK, class_folders, labelled, save
 
 import convsmith
 from convsmith.core.layers import Dense
-from convsmith.core.work import Machine
+from convsmith.core.work import Footprint, Machine
 from convsmith.engine.exporting import Exporter
 from convsmith.engine.resources import Resources
 
@@ -103,17 +104,19 @@ def test_a_rare_class_is_learned_from_16_bit_levels_within_a_size_limit(tmp_path
 
 def on_a_machine(monkeypatch, macs_a_second, slowdown_once_written=1):
     """Replaces the timer by a count of multiply-adds."""
-    call, written = Exporter._call, []
+    calls, written = Exporter._calls, []
 
-    def timed(exporter, stage, function, *arguments):
-        if function == "folder:write_model":
-            call(exporter, stage, function, *arguments)
-            written.append(slowdown_once_written * arguments[1][0].trial.macs)
-        elif function == "latency:time_architecture":
-            return convsmith.Architecture.parse(arguments[0]).cost(arguments[1].shape).macs / macs_a_second
-        return written[-1] / macs_a_second
+    def timed(exporter, stage, function, arguments):
+        if function == "latency:time_architecture":
+            costs = (convsmith.Architecture.parse(text).cost(problem.shape) for text, problem, _ in arguments)
+            return [[Footprint(cost.macs / macs_a_second, 0)] for cost in costs]
+        if function == "latency:time_file":
+            return [written[-1]]
+        (footprint,) = calls(exporter, stage, function, arguments)
+        written.append(slowdown_once_written * arguments[0][1][0].trial.macs / macs_a_second)
+        return [replace(footprint, latency=written[-1])]
 
-    monkeypatch.setattr(Exporter, "_call", timed)
+    monkeypatch.setattr(Exporter, "_calls", timed)
     monkeypatch.setattr(Resources, "machine", lambda resources: Machine())
 
 
@@ -122,7 +125,7 @@ def test_a_network_that_is_slower_than_estimated_shrinks_until_it_meets_the_limi
     tmp_path, monkeypatch, slowdown_once_written
 ):
     on_a_machine(monkeypatch, 5e9, slowdown_once_written)
-    run = convsmith.search(labelled(), tmp_path, max_latency="0.4ms", progress=False, **QUICK)
+    run = convsmith.search(labelled(), tmp_path, max_latency="0.4ms", int8=False, progress=False, **QUICK)
     assert 0.1 < run.best["latency_ms"] <= 0.4 and run.best["test"]["accuracy"] == 1
     assert run.show()["test_looks"] == 1
 

@@ -116,3 +116,11 @@ def test_resizing_matches_torchs_antialiased_interpolation():
     images = torch.rand(2, 3, 31, 50)
     expected = torch.nn.functional.interpolate(images, (12, 17), mode="bilinear", antialias=True)
     np.testing.assert_allclose(Resizing(Shape(3, 31, 50), 12, 17)(images), expected, atol=1e-5)
+
+
+def test_a_large_image_is_resized_in_bands_to_the_same_values():
+    images = torch.rand(2, 3, 200, 261)
+    expected = torch.nn.functional.interpolate(images, (70, 130), mode="bilinear", antialias=True)
+    resizing = Resizing(Shape(3, 200, 261), 70, 130)
+    np.testing.assert_allclose(resizing(images), expected, atol=1e-5)
+    assert sum(band.numel() for band in resizing.buffers()) < (200 * 70 + 261 * 130) / 3

@@ -21,6 +21,7 @@ from convsmith.engine.choosing import combined
 from convsmith.engine.context import PlanningContext, candidate_of
 from convsmith.engine.costs import Costs
 from convsmith.engine.finishing import Finisher
+from convsmith.engine.footprints import Footprints
 from convsmith.engine.forecast import Forecast, Observation, guessing_error
 from convsmith.engine.history import TrialHistory
 from convsmith.engine.portfolio import Portfolio
@@ -72,7 +73,8 @@ def test_a_widened_network_keeps_its_limit_and_uses_most_of_it(space):
 
 def context_of(folder, backbones=(), **options):
     data = training_data_of(folder, *labelled(100))
-    return PlanningContext(Config(**options), "accuracy", data, Costs(Machine(), 2, 0, 432), backbones, 2, 1, 2, True)
+    costs = Costs(Machine(), 2, 0, Footprints(Machine(), data.problem.shape))
+    return PlanningContext(Config(**options), "accuracy", data, costs, backbones, 2, 1, 2, True)
 
 
 def test_a_family_has_its_say_by_the_error_of_its_average(tmp_path):
@@ -198,7 +200,7 @@ def test_the_error_of_guessing_is_that_of_a_model_that_ignores_the_images(metric
 
 def test_speed_follows_the_measurements_of_the_most_alike_trials():
     costs, (seen, kin, other) = (
-        Costs(Machine(), 2, 0, 0),
+        Costs(Machine(), 2, 0, Footprints(Machine(), SHAPE)),
         (
             replace(trial_of(text), macs=10**6)
             for text in (TWO_STAGES, "Softmax(2)", "Pretrained(resnet18,3) Softmax(2)")

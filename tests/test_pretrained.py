@@ -115,3 +115,19 @@ def test_under_a_limit_a_large_network_teaches_and_is_not_delivered(tmp_path, of
     assert "learned to predict the features of <code>Resize(" in page
     assert all(trial["params"] <= 20_000 for trial in shown["trials"]) and shown["best"]["test"]["accuracy"] == 1
     assert sum(weight.numel() for weight in convsmith.load(tmp_path / "run").module().parameters()) <= 20_000
+
+
+def test_sub_networks_are_screened_and_exported_within_a_size(tmp_path, offline):
+    folder = local_backbone(tmp_path / "own", "mobilenetv3_small_050")
+    class_folders(tmp_path / "data")
+    (tmp_path / "short.toml").write_text("[plan]\nfinish_epochs = 2")
+    options = ("--backbone", folder, "--no-pretrained", "--space", "subnetwork", "--max-size", "400KB")
+    cli("search", "data", "--out", "run", "--trials", 6, *options, "--config", "short.toml", cwd=tmp_path, env=offline)
+    shutil.rmtree(folder)
+    run, images = convsmith.load(tmp_path / "run"), labelled(2)[0]
+    assert [trial["family"] for trial in run.show()["trials"] if trial["stage"] == "find"] == ["subnetwork"] * 6
+    assert (tmp_path / "run/model/model.onnx").stat().st_size == round(1e6 * run.best["size_mb"]) <= 400_000
+    assert sum(weight.numel() for weight in run.module().parameters()) == run.best["params"]
+    np.testing.assert_allclose(
+        run.module()(torch.tensor(images).float()).detach(), run.predict_proba(images), atol=2e-3
+    )

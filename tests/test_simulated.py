@@ -32,8 +32,10 @@ def case(seed):
     limit = rng.choice(
         [{}, {}, {"max_params": round(between(rng, 3e4, 5e6))}, {"max_latency": between(rng, 0.002, 0.05)}]
     )
+    limit |= {"max_size": round(between(rng, 2e5, 2e7))} if seed % 4 == 3 else {}
     # Starting and exporting alone take a slow machine longer than the shortest budget.
     budget = between(rng, 10 / min(speed, 1), 36_000)
+    limit |= {"plan": {"screened": 40}}  # or the test would take minutes
     return world, {"budget": budget, "pretrained": rng.random() < 0.8, "strategy": "random"} | limit
 
 
@@ -44,16 +46,16 @@ def test_a_run_ends_on_time_within_its_limits_and_says_why(seed):
     assert run.seconds <= budget + max(0.1 * budget, 5)
     assert run.params <= options.get("max_params", math.inf)
     assert run.latency_ms <= 1000 * options.get("max_latency", math.inf)
+    assert run.size <= options.get("max_size", math.inf)
     assert all(trial.reason for trial in run.history)
     assert run.ends[-1]["stage"] == "finish" and run.ends[-1]["reason"]
 
 
 @pytest.mark.parametrize(("name", "family"), [("flowers", "frozen"), ("gtsrb", "scratch")])
-def test_most_of_the_finish_goes_to_the_family_that_does_best(name, family):
-    runs = [simulate(World(name, seed=seed), budget=120) for seed in range(3)]
-    finish = [trial for run in runs for trial in run.history if trial.stage == "finish"]
-    seconds = [trial.result.seconds * trial.fidelity.threads for trial in finish]
-    assert sum(own for own, trial in zip(seconds, finish, strict=True) if trial.family == family) > sum(seconds) / 2
+def test_the_family_that_does_best_is_finished_and_leads_the_model(name, family):
+    run = simulate(World(name), budget=120)
+    leader = run.history[run.trials[0] - 1]
+    assert (leader.stage, leader.family) == ("finish", family) and leader.result.seconds > 30
 
 
 @pytest.mark.parametrize("name", ["cifar10", "bach"])
@@ -85,3 +87,26 @@ def test_a_written_model_that_is_slower_than_its_untrained_twin_gives_way_to_one
     for seed in range(3):
         run = simulate(World("gtsrb", written_slowdown=3, seed=seed), budget=60, max_latency="1ms", strategy="random")
         assert run.latency_ms <= 1
+
+
+@pytest.mark.parametrize(("noise", "int8"), [(0.05, True), (3, False)])
+def test_a_large_model_is_delivered_in_int8_unless_that_harms_it(noise, int8):
+    assert simulate(World("flowers", int8_noise=noise), budget=60).int8 == int8
+
+
+def test_a_model_that_int8_ruins_gives_way_to_one_that_meets_the_limit_without_it():
+    runs = [
+        simulate(World("gtsrb", int8_noise=noise), budget=60, max_size="200KB", pretrained=False) for noise in (0, 9)
+    ]
+    assert [run.int8 for run in runs] == [True, False] and all(run.size <= 200_000 for run in runs)
+    assert runs[0].params > 50_000 > runs[1].params
+
+
+def test_sub_networks_are_screened_only_where_a_limit_binds():
+    def screened(**limit):
+        run = simulate(World("flowers"), budget=120, strategy="random", **limit)
+        return [trial for trial in run.history if (trial.family, trial.stage) == ("subnetwork", "find")]
+
+    tight = screened(max_latency="2ms")
+    assert len({trial.architecture for trial in tight}) == len(tight) > 12
+    assert all(trial.latency_ms <= 2 for trial in tight) and not screened(max_latency="1s")

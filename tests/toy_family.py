@@ -27,8 +27,8 @@ class NearestMean(Family):
     def claims(self, candidate):
         return len(candidate.architecture.layers) == 1
 
-    def space(self, problem, backbones):
-        return _Space(problem)
+    def space(self, bounds):
+        return _Space(bounds.problem)
 
     def ladder(self, found, bounds):
         return [found]

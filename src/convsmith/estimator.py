@@ -36,6 +36,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         metric: What is optimised, and what `predict` serves. By default as the class sizes suggest.
         max_params: A hard limit on the model's parameters.
         max_latency: A hard limit on the time for one image, such as "2ms".
+        max_size: A hard limit on the ONNX file, such as "2MB".
         pretrained: False trains from scratch, and downloads nothing.
         workers: Worker processes. One for each core by default.
         device: "cpu" or "cuda". A GPU by default, if there is one.
@@ -57,6 +58,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         metric: str | None = None,
         max_params: int | None = None,
         max_latency: str | float | None = None,
+        max_size: str | int | None = None,
         pretrained: bool = True,
         workers: int | None = None,
         device: str | None = None,
@@ -73,6 +75,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.metric = metric
         self.max_params = max_params
         self.max_latency = max_latency
+        self.max_size = max_size
         self.pretrained = pretrained
         self.workers = workers
         self.device = device

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 RESAMPLES = 1000
+_DOUBLING_PRICE = 0.05  # twice the latency must remove this share of the loss
+_UNNOTICED_SECONDS = 0.02  # about what reading a photograph takes
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
@@ -98,6 +100,10 @@ def inverse_temperature(logits: np.ndarray, labels: np.ndarray, metric: str = "a
         expected = top + np.einsum("ij,ij->i", odds, behind) / odds.sum(1)
         low, high = (low, middle) if weights @ (expected - target) > 0 else (middle, high)
     return float(np.exp((low + high) / 2))
+
+
+def calibrated_losses(logits: np.ndarray, labels: np.ndarray, metric: str) -> np.ndarray:
+    return brier_losses(softmax(inverse_temperature(logits, labels, metric) * logits), labels, metric)
 
 
 def merit(logits: np.ndarray, labels: np.ndarray, metric: str) -> float:
@@ -206,3 +212,29 @@ def _whole_groups(values: np.ndarray, labels: np.ndarray, groups: np.ndarray) ->
     sums = np.zeros((len(names), *values.shape[1:]))
     np.add.at(sums, members, values)
     return (sums / np.bincount(members)[:, None, None])[usable], labels[first][usable]
+
+
+def latency_price(quick: float, slow: float, floor: float = _UNNOTICED_SECONDS) -> float:
+    """The share of the loss that the slower of two models must remove."""
+    return _DOUBLING_PRICE * float(np.log2((slow + floor) / (quick + floor)))
+
+
+def earns_its_latency(before: np.ndarray, after: np.ndarray, quick: float, slow: float) -> bool:
+    """From each image's loss without and with a further member or view, and the latencies in seconds.
+
+    Averaging nearly always helps, so what costs next to nothing is kept out only on evidence.
+    """
+    gains, price = before - after, latency_price(quick, slow)
+    if price < _DOUBLING_PRICE / 5:
+        return bool(before.sum() > 1e-3 and gains.sum() > -gains.std() * np.sqrt(len(gains)))
+    return bool(gains.sum() > price * before.sum())
+
+
+def harm_of_noise(noise: np.ndarray, logits: np.ndarray, labels: np.ndarray, metric: str) -> float:
+    """The share by which the Brier loss rises when the rows of `noise` are added to the logits in turn.
+
+    The noise may come from few images, and from ones that were trained on. Both signs are tried, which cancels luck.
+    """
+    noise = np.resize(noise, logits.shape)
+    plain, *noisy = (brier_losses(softmax(logits + sign * noise), labels, metric).sum() for sign in (0, 1, -1))
+    return float((np.mean(noisy) - plain) / (plain + 0.005))

@@ -89,7 +89,7 @@ def carry_on(store: Store, started: float, progress: bool, custom: dict[str, Any
         while rounds := store.get("rounds"):
             current = Round(**rounds[0])
             with opened(store, config, current, clock, listener, dataset) as session:
-                session.search(session.context.space(custom.get("space")), strategy)
+                session.search(custom.get("space"), strategy)
                 # On a core that export leaves idle.
                 Thread(target=import_module, args=["convsmith.report.page"]).start()
                 session.deliver()

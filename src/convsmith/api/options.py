@@ -32,8 +32,9 @@ def _normalised(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
     out = {key.replace("-", "_"): value for key, value in values.items()}
     if not isinstance(out.get("test"), str | os.PathLike | None):
         raise InputError("test= takes a path. For data in memory, pass {'train': ..., 'test': ...} as the data")
-    if (refused := out.pop("no_pretrained", None)) is not None:
-        out["pretrained"] = not refused
+    for name in ("pretrained", "int8"):
+        if (refused := out.pop(f"no_{name}", None)) is not None:
+            out[name] = not refused
     if isinstance(given := out.get("backbone"), str | os.PathLike | list | tuple):
         names = given if isinstance(given, list | tuple) else [given]
         out["backbone"] = [located(name, base) if isinstance(name, str | os.PathLike) else name for name in names]

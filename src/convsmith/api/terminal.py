@@ -15,7 +15,7 @@ from rich.text import Text
 from convsmith.core.text import printable
 from convsmith.core.trial import Trial
 from convsmith.engine.progress import Listener, Status
-from convsmith.report.wording import duration, percent, short_count
+from convsmith.report.wording import duration, megabytes, percent, short_count
 
 _STAGES = ("read", "find", "tune", "finish", "export", "test")
 _QUIET_SECONDS = 30
@@ -68,18 +68,24 @@ class LiveView(Listener):
         spent = (status.budget or 0) - (status.seconds_left or 0)
         bar = ProgressBar(status.budget if timed else None, spent, width=47, complete_style="cyan")
         table = Table.grid(padding=(0, 2), expand=True)
-        for justify in ("right", "left", "right", "right"):
+        for justify in ("right", "left", "right", "right", "right"):
             table.add_column(justify=justify, no_wrap=True)  # type: ignore[arg-type]
         table.add_column(no_wrap=True, overflow="ellipsis", ratio=1)
         best = [status.best] if status.best else []
         if best or status.running:
-            table.add_row("trial", "stage", "score", "params", "network", style="dim")
+            table.add_row("trial", "stage", "score", "params", "size", "network", style="dim")
         rows = [(trial, f"best {_outcome(trial)}", "bold green") for trial in best]
         rows += [(trial, _outcome(trial), "") for trial in self._recent if trial not in best]
         rows += [(trial, "training", "cyan") for trial in status.running[:4]]
         for trial, outcome, style in rows:
             table.add_row(
-                str(trial.id), trial.stage, outcome, short_count(trial.params), Text(trial.architecture), style=style
+                str(trial.id),
+                trial.stage,
+                outcome,
+                short_count(trial.params),
+                megabytes(trial.size_mb),
+                Text(trial.architecture),
+                style=style,
             )
         heading = Table.grid(padding=(0, 2))
         heading.add_row(bar, _standing(status))

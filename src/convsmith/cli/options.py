@@ -54,6 +54,7 @@ TRAINING = {
     "no_pretrained": _option(
         "Model", bool, None, "Use none of the default pretrained networks, and download nothing.", "--no-pretrained"
     ),
+    "no_int8": _option("Model", bool, None, "Keep the model in float32, as OpenCV needs it.", "--no-int8"),
     "private": _option("Model", bool, None, "Keep images, file names and group ids out of the report.", "--private"),
     "workers": _option("Hardware", int, "N", "Worker processes. One for each core by default."),
     "device": _option("Hardware", str, "cpu|cuda", "A GPU by default, if there is one."),
@@ -70,7 +71,7 @@ SEARCH = {
         "Model",
         str,
         "NAME",
-        "auto (the default), modern, pretrained, residual, dense, parallel, recurrent, cell, "
+        "auto (the default), modern, pretrained, subnetwork, residual, depthwise, dense, parallel, recurrent, cell, "
         "qpaper, metaqnn or bayespaper.",
     ),
     "backbone": _option(
@@ -80,6 +81,7 @@ SEARCH = {
         "A timm name, an hf-hub: id or a folder of such weights joins the race. May be repeated.",
     ),
     "max_params": _option("Model", int, "N", "A hard limit on the model's parameters."),
+    "max_size": _option("Model", str, "2MB", "A hard limit on the size of the ONNX file."),
     "max_latency": _option(
         "Model", str, "2ms", "A hard limit on the time for one image, on one thread of this machine."
     ),

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from convsmith.core.text import printable
-from convsmith.report.overview import leaderboard
-from convsmith.report.wording import WHY_NOT_TOP, duration, percent, result_lines, score_lines, short_count
+from convsmith.report.overview import best_small_trial, leaderboard
+from convsmith.report.wording import WHY_NOT_TOP, duration, megabytes, percent, result_lines, score_lines, short_count
 
 _EXAMPLES = 5
 _MOST_CLASSES = 40
@@ -44,6 +44,12 @@ def closing(shown: dict[str, Any], folder: Path) -> None:
     _lines([*result_lines(shown["best"]), ("Search", f"{len(shown['trials'])} trials in {duration(shown['seconds'])}")])
     if shown["overran"]:
         print(f"The run overran its budget by {shown['overran']:g} s: a usable model needed that long.")
+    if small := best_small_trial(shown):
+        print(
+            f"\nThe best small network was trial {small['id']}: {percent(small['score'])} in a short trial, at about "
+            f"{megabytes(small['size_mb'])} and {small['latency_ms']:.2g} ms. To finish it:\n"
+            f"  convsmith export {run} --trial {small['id']} --out small-model"
+        )
     print(f"\nThe report is {folder / 'report.html'}, and the model is in {folder / 'model'}. Next:")
     print(f"  convsmith predict {run} IMAGE_OR_FOLDER\n  convsmith resume {run} --budget 10m    # search for longer")
 
@@ -69,13 +75,14 @@ def overview(shown: dict[str, Any]) -> None:
                 t["stage"],
                 percent(t["score"]),
                 short_count(t["params"]),
+                megabytes(t["size_mb"]),
                 f"{t['latency_ms']:.2f}",
                 t["architecture"],
             )
             for t in trials
         ]
         if rows:
-            _table((title, "stage", shown["metric"], "params", "est. ms", "architecture"), rows, cut=True)
+            _table((title, "stage", shown["metric"], "params", "est. size", "est. ms", "architecture"), rows, cut=True)
     if shown["best"] and tables["Leaderboard"][0]["id"] not in shown["best"]["trials"]:
         print("\n" + WHY_NOT_TOP)
     if front:

@@ -59,6 +59,12 @@ class Architecture:
     def is_transformer(self) -> bool:
         return bool(self.backbone and BACKBONES[self.backbone.name].patch)
 
+    @property
+    def is_depthwise(self) -> bool:
+        """In any of its layers."""
+        cuts = BACKBONES[self.backbone.name].cuts.values() if self.backbone else ()
+        return any(cut.depthwise_values for cut in cuts) or any(isinstance(layer, L.Separable) for layer in self)
+
     def input_shape(self, shape: L.Shape) -> L.Shape:
         """What its first real layer sees of images of this shape."""
         return L.chain_cost(self.layers[:1], shape).shape if isinstance(self.layers[0], L.Resize) else shape
@@ -77,7 +83,7 @@ class Architecture:
         def scale(layer: L.Layer) -> L.Layer:
             if not isinstance(layer, L.Conv):
                 return layer
-            return replace(layer, filters=round_width(layer.filters * factor))
+            return replace(layer, filters=L.round_width(layer.filters * factor))
 
         return self if factor == 1 else self.edited(scale)
 
@@ -104,12 +110,6 @@ class Architecture:
         if len(self.layers) > 1 and isinstance(self.layers[0], L.Ensemble):
             raise InputError("nothing may follow Ensemble(...)")
         self.cost(shape)
-
-
-def round_width(filters: float) -> int:
-    """Vector units and tensor cores are fastest on multiples of 16, or failing that 8."""
-    step = 16 if filters >= 28 else 8
-    return max(8, step * round(filters / step))
 
 
 def _read_chain(tokens: deque[str], nesting: int) -> L.Chain:

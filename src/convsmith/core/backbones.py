@@ -25,6 +25,27 @@ class Cut(NamedTuple):
     depthwise_values: int
 
 
+class Work(NamedTuple):
+    """The last two are for a square image of the backbone's `side`."""
+
+    params: int
+    macs: int
+    depthwise_values: int
+    layers: int
+
+
+class BlockFacts(NamedTuple):
+    """One block of a CNN that sub-networks can be cut from."""
+
+    stride: int
+    hidden: int  # channels, or 0 if it can't be narrowed
+    residual: bool  # it can be skipped
+    features: int  # that it shows to a head
+    whole: Work
+    narrowest: Work  # with 8 hidden channels; other widths lie on the line between the two
+    stump: Work  # only what its features need
+
+
 @dataclass(frozen=True)
 class Weights:
     """Where a backbone comes from, and what timm needs to build it."""
@@ -51,6 +72,7 @@ class Backbone:
     params_per_token: int = 0
     params_per_channel: int = 0  # of the first convolution
     batch_norm: bool = False
+    blocks: tuple[BlockFacts, ...] = field(default=(), hash=False)  # from the stem on, for the CNNs that allow it
 
     @property
     def sides(self) -> tuple[int, ...]:
@@ -73,7 +95,20 @@ class Backbone:
 
     @property
     def fewest_params(self) -> int:
+        if self.blocks:  # the shallowest sub-network, without the blocks that it can skip
+            kept = [block for block in self.blocks[: self.depths[0]] if not block.residual]
+            return sum(block.narrowest.params for block in kept) + self.blocks[self.depths[0]].stump.params
         return min(cut.params for cut in self.cuts.values())
+
+    @property
+    def strided_blocks(self) -> list[int]:
+        """After the stem. Each begins a stage."""
+        return [place for place, block in enumerate(self.blocks) if place and block.stride > 1]
+
+    @property
+    def depths(self) -> range:
+        """The blocks at which a sub-network may end: those of the last two stages."""
+        return range(self.strided_blocks[-2], len(self.blocks))
 
     def stored(self, shareable: bool = False) -> dict[str, Any]:
         """As JSON. A model is passed on, so it gets only the name of a local folder."""
@@ -85,7 +120,8 @@ class Backbone:
     @classmethod
     def restored(cls, record: Mapping[str, Any]) -> "Backbone":
         cuts = {int(depth): Cut(*cut) for depth, cut in record["cuts"].items()}
-        return cls(**{**record, "weights": Weights(**record["weights"]), "cuts": cuts})
+        blocks = tuple(BlockFacts(*row[:4], *(Work(*work) for work in row[4:])) for row in record.get("blocks", ()))  # type: ignore[call-arg]
+        return cls(**{**record, "weights": Weights(**record["weights"]), "cuts": cuts, "blocks": blocks})
 
 
 # In the order in which they are downloaded. `python -m convsmith.modules.profiling` writes the file again.

@@ -40,6 +40,15 @@ def seconds(value: object) -> float:
     return total
 
 
+def size_in_bytes(value: object) -> int:
+    """Read `250KB`, `2MB` or `1MiB`. A bare number is bytes."""
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmg])(i?))?b?", str(value).strip().lower())
+    size = int(float(match[1]) * (1024 if match[3] else 1000) ** " kmg".index(match[2] or " ")) if match else 0
+    if size < 1:
+        raise InputError(f"'{value}' is not a size above zero, such as 250KB or 2MB")
+    return size
+
+
 def _pattern(text: str) -> str:
     try:
         return re.compile(text).pattern
@@ -75,6 +84,7 @@ class Plan(Settings):
     tune_epochs: PositiveFloat | None = None
     finish_epochs: PositiveFloat | None = None
     tune_ratio: NonNegativeFloat = 0.25  # tune trials for each find trial, when trials are counted
+    screened: NonNegativeInt = 400  # the most sub-networks that are screened after the strong starts
     promote: bool = True  # give the best few of the find stage longer training
     stop_hopeless: bool = True  # stop a trial whose loss is at chance halfway
     smooth_score: bool = True  # rank by the metric and the Brier score together
@@ -172,6 +182,8 @@ class Config(DataOptions):
     metric: Metric | None = None  # by default accuracy, or balanced accuracy for lopsided classes
     max_params: PositiveInt | None = None  # a hard limit on the model
     max_latency: Duration | None = None  # a hard limit, for one image on one thread of this machine
+    max_size: Annotated[int, BeforeValidator(size_in_bytes)] | None = None  # a hard limit on the ONNX file, in bytes
+    int8: bool = True  # the model may be quantised, where that costs little on validation or a limit needs it
     pretrained: bool = True  # let the default backbones race and teach
     # timm names, hf-hub: ids or folders that join the race
     backbone: Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = ()
@@ -186,6 +198,15 @@ class Config(DataOptions):
     layers: Layers = Layers()
     # what the tune stage varies, in place of the usual values
     tune: dict[str, Annotated[list[bool | int | float | str], Field(min_length=1)] | Range] | None = None
+
+    @property
+    def limited(self) -> bool:
+        return bool(self.max_params or self.max_latency or self.max_size)
+
+    @property
+    def most_params(self) -> int | None:
+        """By either limit: a parameter takes at least a byte."""
+        return min(filter(None, (self.max_params, self.max_size)), default=None)
 
     def stored(self) -> dict[str, Any]:
         """As JSON. The recipe keeps only what was set, since the plan fills in the rest."""

@@ -1,14 +1,17 @@
 """Layers as values: their text form, output shape, parameters and multiply-adds."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
-from convsmith.core.backbones import BACKBONES
+from convsmith.core.backbones import BACKBONES, Work
 from convsmith.core.errors import InputError, suggestion
 
 CELL_OPERATIONS = ("skip", "none", "pool", "conv1", "conv3")
+UNSTRIDED, POOLINGS = ("none", "stem", "last"), ("mean", "max")
 CELL_EDGES = ((0, 1), (0, 2), (1, 2), (0, 3), (1, 3), (2, 3))
 
 
@@ -111,6 +114,16 @@ class Unit(Conv):
     def cost(self, shape: Shape) -> Cost:
         out, params, macs = super().cost(shape)
         return Cost(out.strided(self.pool), params + self.filters, macs)
+
+
+@dataclass(frozen=True)
+class Separable(Unit):
+    """A depthwise convolution, and then a Unit with a 1x1 kernel."""
+
+    def cost(self, shape: Shape) -> Cost:
+        mixed, weights = shape.strided(self.stride), shape.channels * self.kernel**2
+        out, params, macs = Unit(self.filters, 1, 1, self.pool).cost(mixed)
+        return Cost(out, params + weights, macs + weights * mixed.area)
 
 
 @dataclass(frozen=True)
@@ -232,6 +245,109 @@ class Pretrained(Layer):
         if shape.channels != 1:  # grey is repeated as red, green and blue
             params += (shape.channels - 3) * backbone.params_per_channel
         return Cost(Shape(features, 1, 1), params, macs * shape.area // backbone.side**2)
+
+    @property
+    def share(self) -> float:
+        """Of the backbone's depth."""
+        return self.depth / max(BACKBONES[self.name].cuts)
+
+    def work(self, shape: Shape) -> Work:
+        backbone, (_, params, macs) = BACKBONES[self.name], self.cost(shape)
+        values = backbone.cuts[self.depth].depthwise_values * shape.area // backbone.side**2
+        return Work(params, macs, values, round(self.share * (sum(b.whole.layers for b in backbone.blocks) or 60)))
+
+
+@dataclass(frozen=True)
+class Subnetwork(Pretrained):
+    """A pretrained CNN's stem and first `depth` blocks, of which the last only shows its features.
+
+    `widths` is w and then a digit for each block between those two: the eighths of its hidden channels that stay, or
+    0 to skip it. `unstrided` names a stride of 2 that becomes 1. `taps` counts the depths whose features are pooled:
+    the last, and then the first block of each stage before it.
+    """
+
+    widths: str
+    unstrided: str = "none"
+    taps: int = 1
+    pooling: str = "mean"
+
+    class Step(NamedTuple):
+        block: int
+        hidden: int  # channels, or 0 for all
+        unstrided: bool
+        tapped: bool
+        last: bool
+
+    @cached_property
+    def steps(self) -> tuple[Step, ...]:
+        backbone = BACKBONES.get(self.name)
+        if backbone is None or not backbone.blocks:
+            names = [name for name, known in BACKBONES.items() if known.blocks]
+            raise InputError(f"{self}: no such backbone has sub-networks. {suggestion(self.name, names)}")
+        if self.depth >= len(backbone.blocks) or not re.fullmatch(f"w[0-8]{{{self.depth - 1}}}", str(self.widths)):
+            most = len(backbone.blocks) - 1
+            raise InputError(f"{self}: give a depth up to {most}, then w and one digit fewer than that, from 0 to 8")
+        if self.unstrided not in UNSTRIDED or self.pooling not in POOLINGS:
+            raise InputError(f"{self}: unstrided is one of {UNSTRIDED}, and pooling one of {POOLINGS}")
+        strided = [block for block in backbone.strided_blocks if block < self.depth]
+        tapped, steps = strided[::-1][: self.taps - 1], []
+        unstrided = {"none": [], "stem": [0], "last": strided[-1:]}[self.unstrided]
+        for block, digit in enumerate(map(int, f"8{self.widths[1:]}8")):
+            facts, last = backbone.blocks[block], block == self.depth
+            if digit < 8 and not (facts.hidden if digit else facts.residual):
+                raise InputError(f"{self}: block {block} can't be {'narrowed' if digit else 'skipped'}")
+            if digit:
+                hidden = min(round_width(facts.hidden * digit / 8), facts.hidden) % facts.hidden if digit < 8 else 0
+                steps.append(self.Step(block, hidden, block in unstrided, last or block in tapped, last))
+        return tuple(steps)
+
+    @property
+    def share(self) -> float:
+        return self.depth / (len(BACKBONES[self.name].blocks) - 1)
+
+    @cached_property
+    def features(self) -> int:
+        blocks = BACKBONES[self.name].blocks
+        # A MobileNet's features are its hidden channels.
+        narrowed = {step.block: step.hidden for step in self.steps if blocks[step.block].stump.layers}
+        return sum(narrowed.get(s.block) or blocks[s.block].features for s in self.steps if s.tapped)
+
+    def cost(self, shape: Shape) -> Cost:
+        params, macs, *_ = self.work(shape)
+        return Cost(Shape(self.features, 1, 1), params, macs)
+
+    def work(self, shape: Shape) -> Work:
+        return _subnetwork_work(self, shape)
+
+
+@lru_cache(maxsize=2**14)
+def _subnetwork_work(layer: Subnetwork, shape: Shape) -> Work:
+    steps, backbone = layer.steps, BACKBONES[layer.name]
+    params = (shape.channels - 3) * backbone.params_per_channel * (shape.channels != 1)
+    macs = values = layers = 0.0
+    usual = Shape(3, backbone.side, backbone.side)
+    for step in steps:
+        facts = backbone.blocks[step.block]
+        work: Sequence[float] = facts.stump if step.last else facts.whole
+        if step.hidden:
+            kept = (step.hidden - 8) / (facts.hidden - 8)
+            work = [least + kept * (most - least) for least, most in zip(facts.narrowest, work, strict=True)]
+        if not step.last:  # most of a block's work is at its output's size
+            shape, usual = shape.strided(facts.stride // (1 + step.unstrided)), usual.strided(facts.stride)
+        area = shape.area / usual.area
+        params, macs, values, layers = (
+            params + round(work[0]),
+            macs + area * work[1],
+            values + area * work[2],
+            layers + work[3],
+        )
+    return Work(params, round(macs), round(values), round(layers))
+
+
+def round_width(filters: float) -> int:
+    """Vector units and tensor cores are fastest on multiples of 16, or failing that 8."""
+    step = 16 if filters >= 28 else 8
+    return max(8, step * round(filters / step))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from convsmith.core.architecture import Architecture
-from convsmith.core.layers import Pretrained
+from convsmith.core.layers import Pretrained, Subnetwork
 
 Stage = Literal["find", "tune", "finish"]
 State = Literal["running", "done", "stopped", "failed"]
@@ -43,6 +43,7 @@ class Result:
     curve: list[tuple[float, float]] = field(default_factory=list)  # epoch, training loss
     symmetries: list[str] | None = None  # those that left the predictions as good as before
     error: str | None = None
+    views_dropped: bool = False  # the mirrored views didn't earn their latency
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ class Trial:
     ended: float = 0.0  # on the run's clock
     family: str = ""  # by default the built-in one, as in runs that didn't store it
     reason: str = ""  # why the scheduler started it
+    int8: bool = False  # it needs that to meet a limit, and `latency_ms` counts on it
+    size: int = 0  # of its ONNX file, estimated; 0 in runs that didn't store it
     planned_images: int = 0  # that it was expected to train on
 
     # What a strategy needs to be rebuilt after a resume.
@@ -80,6 +83,10 @@ class Trial:
         return -math.inf if self.result.merit is None else self.result.merit
 
     @property
+    def size_mb(self) -> float:
+        return (self.size or 4 * self.params) / 1e6
+
+    @property
     def scored(self) -> bool:
         return self.result.merit is not None
 
@@ -88,7 +95,7 @@ class Trial:
         """The views whose logits are averaged, each as the NCHW axes that it reverses."""
         views: list[list[int]] = [[]]
         for symmetry, axis in (("mirror", 3), ("flip", 2)):
-            if self.fidelity.test_time_augmentation and self.recipe[symmetry]:
+            if self.fidelity.test_time_augmentation and self.recipe[symmetry] and not self.result.views_dropped:
                 views += [[*view, axis] for view in views]
         return views
 
@@ -97,11 +104,14 @@ def builtin_family(architecture: Architecture, unfreeze: float) -> str:
     """Only a network whose one trained layer is the last can be fitted on features that are computed once."""
     if not architecture.backbone:
         return "scratch"
-    return "frozen" if not unfreeze and isinstance(architecture.layers[-2], Pretrained) else "fine-tuned"
+    frozen = not unfreeze and isinstance(architecture.layers[-2], Pretrained)
+    if isinstance(architecture.backbone, Subnetwork):
+        return "subnetwork" if frozen else "healed"
+    return "frozen" if frozen else "fine-tuned"
 
 
 @lru_cache(maxsize=4096)
 def _family_of_text(architecture: str, unfreeze: float) -> str:
-    if Pretrained.__name__ not in architecture:  # `show` asks this of every trial, and parsing is slow
+    if "Pretrained" not in architecture and "Subnetwork" not in architecture:  # parsing is slow
         return "scratch"
     return builtin_family(Architecture.parse(architecture), unfreeze)

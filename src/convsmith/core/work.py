@@ -101,6 +101,15 @@ class Member:
     scale: float = 1.0  # of its logits: its weight in the ensemble over its temperature
 
 
+@dataclass(frozen=True)
+class Footprint:
+    """Of an ONNX file."""
+
+    latency: float  # seconds, for one image on one thread
+    size: int  # bytes
+    int8: bool = False
+
+
 def useful_threads(macs_a_step: float) -> int:
     """With less than a billion multiply-adds each, threads spend their time waiting for each other."""
     return 1 + int(macs_a_step // 10**9)
@@ -109,6 +118,11 @@ def useful_threads(macs_a_step: float) -> int:
 def fewest_probe_images(classes: int) -> int:
     """A frozen backbone reads these even if the time has run out: with fewer, its score would be mostly chance."""
     return max(200, 5 * classes)
+
+
+def head_start_images(classes: int) -> int:
+    """A sub-network's head is fitted on these before it is healed."""
+    return 3 * fewest_probe_images(classes)
 
 
 def head_fitting_macs(images: int, features: int, classes: int) -> int:

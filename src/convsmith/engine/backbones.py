@@ -10,6 +10,7 @@ from convsmith.core.config import Config
 from convsmith.core.errors import InputError, RunError
 from convsmith.core.layers import Pretrained
 from convsmith.engine.downloads import Downloads
+from convsmith.spaces import ONLY_BACKBONES, WITH_BACKBONES
 from convsmith.store import BACKBONE_DESCRIPTIONS, Store
 from convsmith.workers.pool import WorkerPool
 from convsmith.workers.tasks import Task, TaskError
@@ -39,8 +40,8 @@ class BackboneSupply:
             return self._known
         own = list({backbone.name: backbone for backbone in self._described(workers)}.values())
         register(own)
-        if too_large := [b.name for b in own if not within([b.name], self._config.max_params)]:
-            self._note(f"{', '.join(too_large)} can't be cut down to --max-params, so the search goes on without it.")
+        if too_large := [b.name for b in own if not within([b.name], self._config.most_params)]:
+            self._note(f"{', '.join(too_large)} can't be cut down to the limit, so the search goes on without it.")
         backbones = own + [DEFAULTS[name] for name in self._available_defaults(own)]
         names = [backbone.name for backbone in backbones]
         self._store.set(**{_AVAILABLE: names, BACKBONE_DESCRIPTIONS: [backbone.stored() for backbone in backbones]})
@@ -59,12 +60,12 @@ class BackboneSupply:
 
     def _available_defaults(self, own: list[Backbone]) -> list[str]:
         config, wanted = self._config, self._wanted
-        needed = bool(wanted and config.architecture) or (config.space == "pretrained" and not own)
+        needed = bool(wanted and config.architecture) or (config.space in ONLY_BACKBONES and not own)
         patience = None if needed or not config.budget else _SHARE_OF_BUDGET * config.budget
         available = self._downloads.available(patience) if self._downloads else []
-        usable = within([backbone.name for backbone in own] + available, config.max_params)
-        if (config.space == "pretrained" and not usable) or (config.architecture and available != wanted):
-            raise InputError("the pretrained weights aren't cached and can't be downloaded, or are over --max-params")
+        usable = within([backbone.name for backbone in own] + available, config.most_params)
+        if (config.space in ONLY_BACKBONES and not usable) or (config.architecture and available != wanted):
+            raise InputError("the pretrained weights aren't cached and can't be downloaded, or are over the limit")
         if wanted and not available and not own:
             self._note("No pretrained weights are cached or could be downloaded, so the search goes on without them.")
         elif missing := [name for name in wanted if name not in available]:
@@ -80,8 +81,9 @@ def _wanted_defaults(config: Config) -> list[str]:
         return [name for name in names if name in DEFAULTS]
     if not config.pretrained:
         return []
-    racing = within(DEFAULTS, config.max_params) if config.space in ("auto", "pretrained") else []
-    teaching = TEACHERS if config.plan.distil and (config.max_params or config.max_latency) else ()
+    racing = within(DEFAULTS, config.most_params) if config.space in WITH_BACKBONES else []
+    racing = [name for name in racing if config.space != "subnetwork" or DEFAULTS[name].blocks]
+    teaching = TEACHERS if config.plan.distil and config.limited else ()
     return [name for name in DEFAULTS if name in racing or name in teaching]
 
 

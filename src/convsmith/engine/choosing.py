@@ -82,10 +82,9 @@ def choose(
         in_time = seconds is None or sum(map(context.costs.delivery, (*choice.trials, trial))) <= 1.25 * seconds
         if len(choice.trials) < context.config.plan.ensemble and params < _MOST_PARAMS and in_time:
             wider = combined([*choice.trials, trial], history, context)
-            gap, error = _loss_gap(wider, choice, context)
-            flawless = _losses(choice, context).sum() < 1e-3
-            # Averaging nearly always helps, so a member is kept out only on evidence.
-            choice = wider if gap < error and not flawless else choice
+            losses = (_losses(one, context, len(wider.logits)) for one in (choice, wider))
+            latencies = (sum(map(context.costs.latency, one.trials)) for one in (choice, wider))
+            choice = wider if metrics.earns_its_latency(*losses, *latencies) else choice  # type: ignore[arg-type]
     if leaders:  # a finish can go wrong, or be cut short. The leader's score is flattered by having been picked.
         fallback = combined(leaders[:1], history, context)
         gap, error = _loss_gap(choice, fallback, context)

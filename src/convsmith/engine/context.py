@@ -8,18 +8,19 @@ from functools import cached_property
 import numpy as np
 
 from convsmith.core.architecture import Architecture
-from convsmith.core.backbones import within
+from convsmith.core.backbones import BACKBONES, within
 from convsmith.core.config import Config
 from convsmith.core.trial import Fidelity, Stage, Trial
 from convsmith.core.work import Assignment, Machine, TrainingData
 from convsmith.engine.costs import Costs
+from convsmith.engine.footprints import Footprints
 from convsmith.engine.recipes import recipe_for
-from convsmith.families import FAMILIES, family_of
+from convsmith.families import FAMILIES, SCREENED, family_of
 from convsmith.families.base import Bounds
 from convsmith.spaces import FROM_SCRATCH
 from convsmith.spaces.base import Space
 from convsmith.spaces.networks import Candidate, FixedSpace, NetworkSpace
-from convsmith.spaces.pretrained import PretrainedSpace
+from convsmith.spaces.pretrained import PretrainedSpace, strongest_start
 from convsmith.spaces.race import RaceSpace
 from convsmith.spaces.staged import ModernSpace
 
@@ -46,7 +47,13 @@ class PlanningContext:
     def costs(self) -> Costs:
         """Without a budget nothing may depend on the clock, so work is sized for a nominal machine."""
         measured = self.measured
-        return measured if self.timed else Costs(Machine(), measured.cores, measured.test_images, measured.image_values)
+        nominal = replace(measured.footprints, machine=Machine(), factors={})
+        return measured if self.timed else Costs(Machine(), measured.cores, measured.test_images, nominal)
+
+    @property
+    def footprints(self) -> Footprints:
+        """On the real machine, which is where the limits hold."""
+        return self.measured.footprints
 
     @cached_property
     def train_images(self) -> int:
@@ -64,33 +71,59 @@ class PlanningContext:
 
     @property
     def limited(self) -> bool:
-        return bool(self.config.max_params or self.config.max_latency)
+        return self.config.limited
 
     @cached_property
     def bounds(self) -> Bounds:
         checks = (self.quick_enough, self.small_enough) if self.limited else ()
         return Bounds(self.data.problem, self.train_images, self.backbones, *checks)
 
-    def space(self, custom: type[NetworkSpace] | None) -> Space[Candidate]:
+    def space(self, custom: type[NetworkSpace] | None, screened: bool = False) -> Space[Candidate] | None:
+        """Of the candidates that are trained. None if all are screened."""
         config, problem = self.config, self.data.problem
-        backbones = within(self.backbones, config.max_params)
+        bounds = replace(self.bounds, backbones=within(self.backbones, config.most_params))
         if config.architecture:
             return FixedSpace(problem, Architecture.parse(config.architecture))
         if custom or config.space in FROM_SCRATCH:
             return (custom or FROM_SCRATCH[config.space])(problem, config.layers)
-        if config.space == "pretrained":
-            return PretrainedSpace(problem, backbones)
-        spaces = {family.origin: space for family in FAMILIES.values() if (space := family.space(problem, backbones))}
-        return RaceSpace(problem, spaces)
+        if config.space != "auto":
+            return PretrainedSpace(problem, bounds.backbones) if config.space == "pretrained" else None
+        if screened:  # whole, they would add little to their sub-networks
+            bounds = replace(bounds, backbones=[name for name in bounds.backbones if not BACKBONES[name].blocks])
+        families = (family for family in FAMILIES.values() if family.origin != SCREENED.origin)
+        return RaceSpace(problem, {family.origin: space for family in families if (space := family.space(bounds))})
+
+    def screened_space(self, most_macs: float = math.inf) -> Space[Candidate] | None:
+        """By default it is searched only under a limit that rules the strongest start out."""
+        config, problem = self.config, self.data.problem
+        if config.architecture or config.space not in ("auto", SCREENED.origin):
+            return None
+        if config.space == "auto" and self.within_limits(strongest_start(problem).architecture):
+            return None
+
+        def quick_enough(architecture: Architecture) -> bool:
+            return self.quick_enough(architecture) and architecture.cost(problem.shape).macs <= most_macs
+
+        backbones = within(self.backbones, config.most_params)
+        return SCREENED.space(replace(self.bounds, backbones=backbones, quick_enough=quick_enough))
+
+    def needs_int8(self, architecture: Architecture) -> bool:
+        config, footprints = self.config, self.footprints
+        too_large = config.max_size and footprints.size(architecture) > config.max_size
+        too_slow = config.max_latency and footprints.latency(architecture) > config.max_latency
+        return bool(too_large or too_slow) and footprints.can_quantise(architecture)
 
     def small_enough(self, architecture: Architecture) -> bool:
-        return architecture.cost(self.data.problem.shape).params <= (self.config.max_params or math.inf)
+        config = self.config
+        if config.max_size and self.footprints.size(architecture, self.needs_int8(architecture)) > config.max_size:
+            return False
+        return not config.max_params or architecture.cost(self.data.problem.shape).params <= config.max_params
 
     def quick_enough(self, architecture: Architecture, allowance: float = 1.0) -> bool:
-        return self.latency(architecture) <= allowance * (self.config.max_latency or math.inf)
+        return not self.config.max_latency or self.latency(architecture) <= allowance * self.config.max_latency
 
     def latency(self, architecture: Architecture) -> float:
-        return self.measured.latency(architecture, architecture.cost(self.data.problem.shape).macs)
+        return self.footprints.latency(architecture, self.needs_int8(architecture))
 
     def within_limits(self, architecture: Architecture) -> bool:
         return not self.limited or self.bounds.allow(architecture)
@@ -105,9 +138,11 @@ class PlanningContext:
         """Its recipe suits the fidelity's epochs."""
         _, params, macs = candidate.architecture.cost(self.data.problem.shape)
         recipe = recipe_for(candidate, params, self.config, self.metric, self.train_images, fidelity.epochs, symmetries)
-        latency = round(1000 * self.measured.latency(candidate.architecture, macs), 4)
+        latency = round(1000 * self.latency(candidate.architecture), 4)
         described = str(candidate.architecture), recipe, fidelity, params, macs, latency
-        return Trial(stage, *described, decided=dict(candidate.recipe), family=family_of(candidate).name)
+        family, int8 = family_of(candidate).name, self.needs_int8(candidate.architecture)
+        size = self.footprints.size(candidate.architecture, int8)
+        return Trial(stage, *described, decided=dict(candidate.recipe), family=family, int8=int8, size=size)
 
     def expected_seconds(self, trial: Trial) -> float:
         """By its epochs, on the real machine."""

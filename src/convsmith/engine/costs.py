@@ -6,23 +6,17 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from convsmith.core.architecture import Architecture
-from convsmith.core.layers import Conv
 from convsmith.core.trial import Trial
 from convsmith.core.work import Machine, useful_threads
+from convsmith.engine.footprints import Footprints, kind_of
 from convsmith.families import FAMILIES
 
 SLOW_TEST_SECONDS = 2.0  # on the CPU; beyond this a card of this machine scores the test split
 _FLOAT32_SHARE = 1 / 30  # of a card's peak in half precision
 _THREAD_EFFICIENCY = 0.85
-_LAYER_SECONDS = 4e-6  # the fixed cost of a layer in ONNX Runtime
-_VALUE_SECONDS = 5e-9
+_WORTH_QUANTISING = 0.01  # seconds of latency. A quicker model stays in float32, which more runtimes take.
 _MEMORY = 0.8  # a measurement's weight against the next one's: a machine's load changes
 _SHORTEST_MEASUREMENT = 0.2
-
-
-def kind_of(architecture: Architecture) -> str:
-    """Networks of one kind run at a like share of the machine's speed."""
-    return architecture.backbone.name if architecture.backbone else ""
 
 
 @dataclass(frozen=True)
@@ -30,8 +24,7 @@ class Costs:
     machine: Machine
     cores: int  # of this machine, which exports and tests
     test_images: int
-    image_values: int  # each is scaled and resized, whatever the network
-    latency_factors: dict[str, float] = field(default_factory=dict)  # measured over estimated, by kind of network
+    footprints: Footprints
     tests_on_card: bool = False
     scored_values: int = 0  # a probability for each class and each validation or test image
     # For each group of trials, the weighted sum of the logs of measured over guessed speed, and the sum of weights.
@@ -71,29 +64,35 @@ class Costs:
         """The seconds before its first image."""
         return self.machine.python_slowness * (0.3 + trial.params * 1e-8 if architecture.backbone else 0.05)
 
-    def latency(self, architecture: Architecture, macs: int, views: int = 1) -> float:
-        """Seconds for one image on one thread, once exported."""
-        layers = 60 if architecture.backbone else 5 + sum(isinstance(layer, Conv) for layer in architecture)
-        arithmetic = views * macs / (0.75 * self.machine.export_macs)
-        seconds = arithmetic + layers * _LAYER_SECONDS + self.image_values * _VALUE_SECONDS
-        return self.latency_factors.get(kind_of(architecture), 1.0) * seconds
+    def latency(self, trial: Trial) -> float:
+        """With its views, in the form in which it is likely to be delivered."""
+        architecture = Architecture.parse(trial.architecture)
+        return self.footprints.latency(architecture, self.worth_quantising(architecture), len(trial.test_time_flips))
 
-    def correct_latency(self, architecture: Architecture, macs: int, measured: float) -> None:
-        kind = kind_of(architecture)
-        self.latency_factors[kind] = self.latency_factors.get(kind, 1.0) * measured / self.latency(architecture, macs)
+    def worth_quantising(self, architecture: Architecture) -> bool:
+        """With no limit that needs it. Only the CPU can score an int8 file, so a card's time for that must be kept."""
+        footprints = self.footprints
+        if not footprints.can_quantise(architecture) or footprints.latency(architecture) < _WORTH_QUANTISING:
+            return False
+        testing = footprints.latency(architecture, int8=True) * self.test_images / self.cores
+        return not self.tests_on_card or testing < 5 * SLOW_TEST_SECONDS
 
     def delivery(self, trial: Trial, architecture: Architecture | None = None) -> float:
         """The seconds that a member adds to export, checking and testing."""
         architecture = architecture or Architecture.parse(trial.architecture)
         tracing = 0.3 + 0.04 * len(list(architecture))
-        if layer := architecture.backbone:  # a transformer's depth counts blocks, and a CNN's whole stages
-            tracing += layer.depth * (0.28 if architecture.is_transformer else 0.45)
+        if layer := architecture.backbone:
+            tracing += 0.28 * layer.depth if architecture.is_transformer else 1.8 * layer.share
         views, machine = len(trial.test_time_flips), self.machine
-        latency = self.latency(architecture, trial.macs, views)
+        latency = self.footprints.latency(architecture, views=views)
         testing = latency * self.test_images / self.cores
         if self.tests_on_card and testing > SLOW_TEST_SECONDS:  # in float32, and with a sample checked on the CPU
             on_card = self.test_images * views * trial.macs / (_FLOAT32_SHARE * machine.inference_macs)
             testing = min(testing, SLOW_TEST_SECONDS + self.loading(trial, architecture) + on_card + 4 * latency)
+        if trial.int8 or self.worth_quantising(architecture):  # it may yet be refused, so the slower way counts
+            quantising = 0.7 + machine.python_slowness * (0.3 + trial.params * 4e-8) + 6 * latency
+            in_int8 = self.footprints.latency(architecture, True, views) * self.test_images / self.cores
+            testing = max(testing, quantising + in_int8)
         return machine.python_slowness * (tracing + trial.params * 6.5e-8) + 6 * latency + testing
 
     @property

@@ -8,9 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from convsmith.core.architecture import Architecture
-from convsmith.core.errors import RunError
-from convsmith.core.work import Member
+from convsmith.core.work import Footprint, Member
 from convsmith.data.dataset import PIXELS, Dataset
 from convsmith.engine.choosing import Choice, calibration_of
 from convsmith.engine.costs import SLOW_TEST_SECONDS
@@ -20,10 +18,6 @@ from convsmith.runtime import CORES
 from convsmith.store import Store
 from convsmith.workers.pool import WorkerPool
 from convsmith.workers.tasks import Task, TaskError
-
-
-class TooSlowError(RunError):
-    """The exported model is over `--max-latency`."""
 
 
 @dataclass(frozen=True)
@@ -50,25 +44,22 @@ class Delivery:
         partial = target.with_name(f".{target.name}.partial")
         shutil.rmtree(partial, ignore_errors=True)
         try:
-            latency = self.exporter.write(members, about, partial)
-            if latency > (context.config.max_latency or latency):
-                self.exporter.correct(Architecture.parse(choice.trials[0].architecture), latency)
-                raise TooSlowError(f"the model takes {1000 * latency:.3g} ms here, which is over --max-latency")
+            written = self.exporter.write(members, about, partial, calibration.scale * choice.logits)
             self.exporter.dispatcher.tick("test")
-            on_card = functools.partial(self._on_card, partial, latency)
+            on_card = functools.partial(self._on_card, partial, written)
             best = evaluate_on_test(
-                self.store, dataset, context.data.rows, choice, calibration, partial, 1000 * latency, on_card
+                self.store, dataset, context.data.rows, choice, calibration, partial, written, on_card
             )
             _move_into_place(partial, target)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
         return best
 
-    def _on_card(self, folder: Path, latency: float, rows: np.ndarray) -> np.ndarray | None:
+    def _on_card(self, folder: Path, written: Footprint, rows: np.ndarray) -> np.ndarray | None:
         """The model's probabilities, or None if they are left to the CPU."""
-        context, seconds = self.exporter.context, latency * len(rows) / CORES
+        context, seconds = self.exporter.context, written.latency * len(rows) / CORES
         try:
-            if not context.measured.tests_on_card or seconds < SLOW_TEST_SECONDS:
+            if written.int8 or not context.measured.tests_on_card or seconds < SLOW_TEST_SECONDS:
                 return None
             arguments = folder.absolute(), self.dataset.folder.absolute() / PIXELS, rows
             task = Task("convsmith.export.scoring:probabilities_of", arguments, timeout=30 + seconds)

@@ -9,6 +9,7 @@ import numpy as np
 
 from convsmith import metrics, runtime
 from convsmith.core.architecture import Architecture
+from convsmith.core.work import Footprint
 from convsmith.data.dataset import Dataset
 from convsmith.data.splits import TEST
 from convsmith.engine.calibration import Calibration
@@ -27,7 +28,7 @@ def evaluate_on_test(
     choice: Choice,
     calibration: Calibration,
     folder: Path,
-    latency_ms: float,
+    written: Footprint,
     on_card: Callable[[np.ndarray], np.ndarray | None] = lambda _: None,
 ) -> dict[str, Any]:
     """The facts about the model in `folder`. Its predictions are left in that folder's PREDICTIONS."""
@@ -41,7 +42,9 @@ def evaluate_on_test(
     best = {
         "architecture": str(Architecture.ensemble([Architecture.parse(trial.architecture) for trial in choice.trials])),
         "params": sum(trial.params for trial in choice.trials),
-        "latency_ms": round(latency_ms, 4),
+        "latency_ms": round(1000 * written.latency, 4),
+        "size_mb": written.size / 1e6,
+        "int8": written.int8,
         "trials": [trial.id for trial in choice.trials],
         "validation": scores(rows, probabilities),
         "test": None,

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from convsmith.core.backbones import BACKBONES, DEFAULTS
-from convsmith.core.errors import InputError
 from convsmith.core.trial import Fidelity, Stage, Trial
 from convsmith.data.splits import FOLDS
 from convsmith.engine.context import PlanningContext, candidate_of
@@ -14,9 +13,9 @@ from convsmith.engine.finishing import Finisher
 from convsmith.engine.jobs import Job
 from convsmith.engine.parameters import FEWEST_IMAGES, MOST_STRETCH, MOST_VETOES
 from convsmith.engine.proposer import Proposer, as_proposed
-from convsmith.engine.schedulers import Judge, Scheduler
+from convsmith.engine.schedulers import COUNTED, NOTHING_LEFT, OUT_OF_TIME, Judge, Scheduler
 from convsmith.engine.standings import Standings, symmetries
-from convsmith.families import FAMILIES
+from convsmith.families import FAMILIES, SCREENED, is_screened
 from convsmith.spaces.base import Space
 from convsmith.spaces.limited import Limited
 from convsmith.spaces.networks import Candidate
@@ -26,9 +25,7 @@ from convsmith.strategies.base import Strategy
 
 _FEWEST_SCORED = 32
 _SMALL_VALIDATION = 300  # below this, the tune stage cross-validates if it can afford to
-_OUT_OF_TIME, _COUNTED = "its share of the time was used", "it had its number of trials"
 _NOTHING_WORTH_IT = "no further trial was expected to gain as much as its time would in the finish"
-_NOTHING_LEFT = "no candidate was left"
 
 
 def time_factor(cost: float) -> float:
@@ -52,16 +49,15 @@ class Explorer:
         space = Limited(
             whole, lambda found: context.within_limits(found.architecture) and (not thrifty or self._affordable(found))
         )
-        proposer = Proposer(self.strategy(space, context.config), history.of("find"))
-        strategy = proposer.strategy
-        extended = len(strategy.proposed) > len(history.of("find", scheduler.round.number))
+        proposer = Proposer(self.strategy(space, context.config), earlier := self._trained("find"))
+        strategy, extended = proposer.strategy, any(trial.round < scheduler.round.number for trial in earlier)
 
         def propose(progress: float) -> Trial | None:
             nonlocal thrifty
             # An extension goes on from where the schedule ended, and doesn't explore afresh.
             progress = 1.0 if extended else progress
             trial = self._ask("find", strategy, progress)
-            if trial is None and thrifty and (scheduler.count("find") or not strategy.proposed):
+            if trial is None and thrifty and (scheduler.count("find") or not history.trials):
                 thrifty = False  # a slow candidate is better than none
                 trial = self._ask("find", strategy, progress)
             return trial
@@ -69,13 +65,22 @@ class Explorer:
         reason = self._run("find", scheduler.began, propose, proposer)
         if greedy := strategy.greedy():
             history.store.set(greedy=str(greedy.candidate.architecture))
-        if not history.of("find"):
-            raise InputError("no network of this space is within --max-params and --max-latency")
         return reason
+
+    def confirm(self) -> None:
+        """Fit the best screened candidates properly. Only then can they be compared with others, or delivered."""
+        context, history, number = self.context, self.dispatcher.history, self.scheduler.round.number
+        ranked = filter(is_screened, Standings(context, history, only="find").finalists())
+        best = [trial for trial in ranked if context.within_limits(candidate_of(trial).architecture)][: context.workers]
+        done = {trial.parent for trial in history.of("tune")}
+        sized = (self._sized("tune", candidate_of(trial), trial.id) for trial in best if trial.id not in done)
+        trials = (job.trial(seconds, "It is among the best that were screened.") for job, seconds in sized)
+        if any(trial.round == number for trial in best):
+            self.dispatcher.run("tune", lambda: next(trials, None), self.scheduler.round.end)
 
     def tune(self) -> str | None:
         context, scheduler, history = self.context, self.scheduler, self.dispatcher.history
-        config, earlier = context.config, history.of("tune", scheduler.round.number)
+        config, earlier = context.config, self._trained("tune", scheduler.round.number)
         ranked = Standings(context, history, only="find").finalists()
         finalists = [trial for trial in ranked if FAMILIES[trial.family].iterative]
         if not finalists or scheduler.count("tune") == 0:
@@ -105,22 +110,25 @@ class Explorer:
 
         return self._run("tune", self.dispatcher.clock(), propose, proposer)
 
+    def _trained(self, stage: Stage, round: int | None = None) -> list[Trial]:
+        return [trial for trial in self.dispatcher.history.of(stage, round) if trial.family != SCREENED.name]
+
     def _run(self, stage: Stage, start: float, propose: Callable[[float], Trial | None], proposer: Proposer) -> str:
         scheduler, history, clock = self.scheduler, self.dispatcher.history, self.dispatcher.clock
         end, count = scheduler.end(stage, start), scheduler.count(stage)
         length = 0 if self._epochs(stage) else scheduler.seconds(stage)
-        started, reason, refused_at = len(history.of(stage, scheduler.round.number)), _NOTHING_LEFT, -1
+        started, reason, refused_at = len(self._trained(stage, scheduler.round.number)), NOTHING_LEFT, -1
 
         def next_trial() -> Trial | None:
             nonlocal started, reason, refused_at
             if refused_at == history.results:  # nothing has been learned since
                 return None
             by_clock = 0.0 if end is None else (clock() - start) / max(end - start, 1e-9)
-            trial, reason = None, _NOTHING_WORTH_IT if scheduler.vetoes else _NOTHING_LEFT
+            trial, reason = None, _NOTHING_WORTH_IT if scheduler.vetoes else NOTHING_LEFT
             if count and started >= count:
-                reason = _COUNTED
+                reason = COUNTED
             elif history.trials and end is not None and clock() + 0.4 * length > end:
-                reason = _OUT_OF_TIME
+                reason = OUT_OF_TIME
             else:
                 trial = propose(min(max(by_clock, started / count if count else 0), 1.0))
             started, refused_at = (started + 1, -1) if trial else (started, history.results)
@@ -131,7 +139,7 @@ class Explorer:
 
     def _judge(self) -> Judge:
         scheduler = self.scheduler
-        if not any(trial.result.state != "failed" for trial in self.dispatcher.history.trials.values()):
+        if not any(trial.result.state != "failed" for trial in self._trained("find")):
             return lambda job, seconds: (1.0, "It is the first.")
         return scheduler.judge(self.finisher, self.dispatcher.clock())
 

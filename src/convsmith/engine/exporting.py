@@ -1,16 +1,21 @@
-"""What the coordinator asks of its exporting workers: write a model, and time one."""
+"""What the coordinator asks of its exporting workers: write a model, quantise it, and time one."""
 
-from contextlib import suppress
-from dataclasses import dataclass
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from convsmith import metrics
 from convsmith.core.architecture import Architecture
 from convsmith.core.errors import RunError
-from convsmith.core.work import Member
+from convsmith.core.work import Footprint, Member
 from convsmith.engine.context import PlanningContext
-from convsmith.engine.costs import kind_of
 from convsmith.engine.dispatch import Dispatcher
+from convsmith.engine.footprints import kind_of
+from convsmith.engine.parameters import MOST_INT8_HARM
 from convsmith.spaces.base import Space
 from convsmith.spaces.limited import Limited
 from convsmith.spaces.networks import Candidate
@@ -18,9 +23,12 @@ from convsmith.workers.pool import WorkerPool
 from convsmith.workers.tasks import Task, TaskError, WorkerLostError
 
 LATENCY_FACTORS = "latency_factors"  # the store's fact
-_MARGIN = 1.12  # on a measured latency, since the next measurement will differ
-_TIMINGS = 4  # of a written model, before it counts as too slow: the machine may have been busy
-_WORTH_TIMING = 2  # times the limit, by the estimate
+_TIMINGS = 12  # of a written model, before it counts as too slow: the machine may have been busy
+_WORTH_TIMING = 3  # times the limit, by the estimate
+
+
+class OverLimitError(RunError):
+    """The exported model is over `--max-latency` or `--max-size`."""
 
 
 @dataclass(frozen=True)
@@ -30,37 +38,81 @@ class Exporter:
     dispatcher: Dispatcher
 
     def _call(self, stage: str, function: str, *arguments: object) -> Any:
-        task = Task(f"convsmith.export.{function}", arguments, timeout=1800)
+        return self._calls(stage, function, [arguments])[0]
+
+    def _calls(self, stage: str, function: str, arguments: Iterable[tuple[object, ...]]) -> list[Any]:
+        tasks, answers = [Task(f"convsmith.export.{function}", own, timeout=1800) for own in arguments], []
         try:
-            with suppress(WorkerLostError):  # then once more, on its replacement
-                return self.dispatcher.wait_for(self.workers.submit(task), stage)
-            return self.dispatcher.wait_for(self.workers.submit(task), stage)
+            for task, future in zip(tasks, list(map(self.workers.submit, tasks)), strict=True):
+                try:
+                    answers.append(self.dispatcher.wait_for(future, stage))
+                except WorkerLostError:  # then once more, on its replacement
+                    answers.append(self.dispatcher.wait_for(self.workers.submit(task), stage))
         except TaskError as error:
             raise RunError(f"the export failed: {error}") from None
+        return answers
 
-    def write(self, members: list[Member], about: dict[str, Any], folder: Path) -> float:
-        """Returns the model's latency in seconds."""
-        data, limit = self.context.data, self.context.config.max_latency
-        latencies = [self._call("export", "folder:write_model", data, members, about, folder)]
-        while limit and min(latencies) > limit and len(latencies) < _TIMINGS:
-            latencies.append(self._call("export", "latency:time_file", folder / "model.onnx", data.problem))
-        return float(min(latencies))
+    def write(self, members: list[Member], about: dict[str, Any], folder: Path, logits: np.ndarray) -> Footprint:
+        """In float32 if that meets the limits and earns its latency. `logits` are for the first validation images."""
+        context, file = self.context, folder / "model.onnx"
+        networks = [Architecture.parse(member.trial.architecture) for member in members]
+        exact = self._call("export", "folder:write_model", context.data, members, about, folder)
+        forms, slowest = [exact], max(networks, key=context.footprints.latency)
+        quantisable = slowest.is_transformer or all(map(context.footprints.can_quantise, networks))
+        needed = context.footprints.can_quantise(slowest) and not self._meets_limits(exact)
+        if quantisable and (needed or context.measured.worth_quantising(slowest)):
+            copy = folder / "int8.onnx"
+            small, noise = self._call(
+                "export", "folder:quantised_copy", context.data, file, copy, slowest.is_transformer
+            )
+            harm = metrics.harm_of_noise(noise, logits, context.data.labels[: len(logits)], context.metric)
+            earned = harm > metrics.latency_price(small.latency, exact.latency, floor=0)
+            if not self._meets_limits(exact) and harm > MOST_INT8_HARM:
+                context.footprints.refuse_int8(slowest)
+            elif not self._meets_limits(exact) or (self._meets_limits(small) and not earned):
+                forms.append(small)
+                copy.replace(file)
+                _note_int8(folder / "model.json")
+            copy.unlink(missing_ok=True)
+        for _ in range(_TIMINGS - 1):
+            if forms[-1].latency > (context.config.max_latency or np.inf):
+                again = self._call("export", "latency:time_file", file, context.data.problem)
+                forms[-1] = replace(forms[-1], latency=min(forms[-1].latency, again))
+        if not self._meets_limits(written := forms[-1]):
+            self._correct(slowest, forms)
+            limit = "--max-size" if written.size > (context.config.max_size or np.inf) else "--max-latency"
+            raise OverLimitError(
+                f"the model takes {1000 * written.latency:.3g} ms and {written.size / 1e6:.3g} MB: over {limit}"
+            )
+        return written  # type: ignore[no-any-return]
 
-    def measure(self, architecture: Architecture, stage: str) -> None:
-        """Time it untrained, and correct the estimates for all of its kind."""
-        problem = self.context.data.problem
-        self.correct(architecture, self._call(stage, "latency:time_architecture", str(architecture), problem))
+    def _meets_limits(self, footprint: Footprint) -> bool:
+        config = self.context.config
+        return footprint.latency <= (config.max_latency or np.inf) and footprint.size <= (config.max_size or np.inf)
 
-    def correct(self, architecture: Architecture, latency: float) -> None:
-        costs = self.context.measured
-        costs.correct_latency(architecture, architecture.cost(self.context.data.problem.shape).macs, _MARGIN * latency)
-        self.dispatcher.history.store.set(**{LATENCY_FACTORS: costs.latency_factors})
+    def measure(self, architectures: Sequence[Architecture], stage: str) -> None:
+        """Time them untrained, and correct the estimates for all of their kinds."""
+        context = self.context
+        arguments = [(str(one), context.data.problem, context.footprints.can_quantise(one)) for one in architectures]
+        for pair in zip(architectures, self._calls(stage, "latency:time_architecture", arguments), strict=True):
+            self._correct(*pair)
 
-    def measure_starts(self, space: Space[Candidate]) -> None:
+    def _correct(self, architecture: Architecture, forms: Iterable[Footprint]) -> None:
+        for form in forms:
+            self.context.footprints.correct(architecture, form)
+        self.dispatcher.history.store.set(**{LATENCY_FACTORS: self.context.footprints.factors})
+
+    def measure_starts(self, spaces: Iterable[Space[Candidate]]) -> None:
         """One network of each kind that may meet the limit, before any trial keeps the machine busy."""
-        context, factors = self.context, self.context.measured.latency_factors
-        near = Limited(space, lambda candidate: context.quick_enough(candidate.architecture, _WORTH_TIMING))
-        starts = [candidate for start in near.starts() if near.allows(candidate := space.complete(start).candidate)]
-        for architecture, _ in starts or [space.complete({}).candidate]:
-            if kind_of(architecture) not in factors:
-                self.measure(architecture, "read")
+        context, kinds = self.context, dict[str, Architecture]()
+        for space in spaces:
+            near = Limited(space, lambda candidate: context.quick_enough(candidate.architecture, _WORTH_TIMING))
+            starts = [found for start in near.starts() if near.allows(found := space.complete(start).candidate)]
+            for architecture, _ in starts or [space.complete({}).candidate]:
+                kinds.setdefault(kind_of(architecture), architecture)
+        self.measure([one for kind, one in kinds.items() if kind not in context.footprints.factors], "read")
+
+
+def _note_int8(path: Path) -> None:
+    about = json.loads(path.read_text("utf-8")) | {"int8": True}
+    path.write_text(json.dumps(about, indent=1, ensure_ascii=False), "utf-8")

@@ -109,16 +109,17 @@ class FinishStage:
                 return []
             if context.config.max_latency and added[0].architecture not in timed and len(timed) < self.timings:
                 timed.add(added[0].architecture)  # a hard limit can't rest on an estimate
-                self.exporter.measure(candidate_of(added[0]).architecture, "finish")
+                self.exporter.measure([candidate_of(added[0]).architecture], "finish")
             elif not self._begins_distilling(added[0]):
                 return added
 
     def _adds_nothing(self, member: Trial) -> bool:
         """It is late already, and wouldn't train for longer than a network that can be delivered as it is."""
-        leader, fidelity = self.dispatcher.history.leaders.get(member.family), member.fidelity
+        history, fidelity = self.dispatcher.history, member.fidelity
+        leader = history.leaders.get(member.family)
         images = max(member.planned_images, fidelity.least_steps * member.recipe["batch"])
         late = self.optional and self.context.timed and not self.context.config.max_latency
-        return bool(late and leader and leader.result.images >= images)
+        return bool(late and leader and history.has_weights(leader) and leader.result.images >= images)
 
     def _members(self, finisher: Finisher, plan: Allocation, started: Sequence[Trial]) -> list[Trial]:
         merit, count = finisher.standings.percent(plan.log_error), sum(map(len, plan.lanes))

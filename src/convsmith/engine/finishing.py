@@ -77,7 +77,8 @@ class Finisher:
         done = [(trial.family, standings.features(trial), not trial.scored) for trial in members]
         repeats = {trial.architecture for trial in members if not FAMILIES[trial.family].iterative}
         for lanes in lane_counts:
-            jobs = [job for job in self.jobs(finalists, lanes, seconds) if job.sketch.architecture not in repeats]
+            jobs = self.jobs(finalists, lanes, seconds)
+            jobs = [job for job in jobs if job.family.iterative or job.sketch.architecture not in repeats]
             if jobs:
                 portfolio = Portfolio(standings.forecast, jobs, done, standings.context.limited)
                 plans.append(portfolio.best(idle or lanes, seconds, places, for_delivery))

@@ -22,7 +22,8 @@ _SCORING_COST = 1 / 3  # of an image, against training on it
 def features_of(context: PlanningContext, family: str, candidate: Candidate, images: float) -> Features:
     """The forecast's terms after training on this many images, counting repeats."""
     kind = FAMILIES[family]
-    terms = kind.features(candidate, context.data.problem, kind.effective_images(images, context.train_images))
+    distinct = context.train_images
+    terms = kind.features(candidate, context.data.problem, kind.effective_images(images, distinct), distinct)
     tuned = [pair for pair in candidate.recipe if pair[0] != "unfreeze"]
     return {"level": 1.0, **terms} | ({f"recipe:{tuned}": 1.0} if tuned else {})
 
@@ -55,8 +56,9 @@ class Job:
     @cached_property
     def _overhead(self) -> float:
         """The seconds of one fold that train nothing."""
-        scoring = _SCORING_COST * self.scored_on * len(self.sketch.test_time_flips) / self.speed
-        return self.context.costs.loading(self.sketch, self.candidate.architecture) + scoring * self.family.iterative
+        context, scoring = self.context, _SCORING_COST * self.scored_on * len(self.sketch.test_time_flips)
+        images = scoring * self.family.iterative + self.family.preparation(context.data.problem, context.train_images)
+        return context.costs.loading(self.sketch, self.candidate.architecture) + images / self.speed
 
     @cached_property
     def _seconds_an_image(self) -> float:

@@ -18,6 +18,7 @@ from convsmith.engine.costs import Costs
 from convsmith.engine.delivery import Delivery
 from convsmith.engine.dispatch import Dispatcher
 from convsmith.engine.exporting import LATENCY_FACTORS, Exporter
+from convsmith.engine.footprints import Footprints
 from convsmith.engine.history import TrialHistory
 from convsmith.engine.progress import Clock, Listener, Status
 from convsmith.engine.resources import acquire_resources
@@ -45,11 +46,10 @@ def opened(
         lopsided = counts.max() >= IMBALANCE * counts[counts > 0].min()
         store.set(metric=config.metric or ("balanced_accuracy" if lopsided else "accuracy"))
         costs = Costs(
-            Machine(**store.get("machine")),
+            machine := Machine(**store.get("machine")),
             CORES,
             len(dataset.rows(TEST)),
-            data.problem.shape.size,
-            store.get(LATENCY_FACTORS, {}),
+            Footprints(machine, data.problem.shape, config.int8, store.get(LATENCY_FACTORS, {})),
             scored_values=data.problem.classes * (len(dataset.rows(TEST)) + int((data.folds == 0).sum())),
             tests_on_card=bool(resources.machine().cards and not config.ray),
         )

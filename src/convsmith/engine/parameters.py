@@ -12,6 +12,16 @@ FEWEST_IMAGES = 400
 MOST_STRETCH = 2.5
 # The share of the budget by which each stage ends, whatever the forecast hopes: it may be wrong, and a finish is sure.
 LATEST_END = {"find": 0.18, "tune": 0.28}
+# Screening takes this share of the budget before those stages, or the second where there are no others.
+SCREEN_SHARE, ONLY_SCREEN_SHARE = 0.15, 0.35
+# It scores on this many images times the square root of the budget, so more time buys both more and surer scores ...
+SCREEN_SCALE = 12
+# ... up to this many, since the head's cost grows with their cube.
+MOST_SCREEN_IMAGES = 1500
+# A strategy that takes as long to rank candidates as one takes to screen gives this many from each ranking.
+SCREEN_BATCH = 8
+# A model that needs int8 to meet a limit gives way to another if that raises its loss by more than this share.
+MOST_INT8_HARM = 0.3
 # The shares of a plan with fixed stages, where the user gives none.
 FIXED_SHARE = {"find": 0.15, "tune": 0.08}
 # Counted trials are all wanted, so they may take this much of the budget.

@@ -6,7 +6,7 @@ from typing import Any
 from convsmith.core.config import DEFAULT_BUDGET, Config, checked
 from convsmith.core.errors import InputError, suggestion
 from convsmith.engine.parameters import FIXED_SHARE, fixed_share
-from convsmith.spaces import SPACE_NAMES
+from convsmith.spaces import ONLY_BACKBONES, SPACE_NAMES, WITH_BACKBONES
 from convsmith.spaces.tuning import check_ranges
 from convsmith.strategies import STRATEGIES
 
@@ -101,10 +101,10 @@ def configure(options: Mapping[str, Any]) -> Config:
     for option, value, known in (("space", config.space, SPACE_NAMES), ("strategy", config.strategy, STRATEGIES)):
         if value not in known and not value.startswith(CUSTOM):
             raise InputError(f"--{option}: '{value}' is unknown. {suggestion(value, known)}")
-    if config.backbone and (config.architecture or config.space not in ("auto", "pretrained")):
-        raise InputError("--backbone joins the spaces auto and pretrained only")
-    if config.space == "pretrained" and not (config.pretrained or config.backbone):
-        raise InputError("--space pretrained and --no-pretrained contradict each other")
+    if config.backbone and (config.architecture or config.space not in WITH_BACKBONES):
+        raise InputError("--backbone joins the spaces auto, pretrained and subnetwork only")
+    if config.space in ONLY_BACKBONES and not (config.pretrained or config.backbone):
+        raise InputError(f"--space {config.space} and --no-pretrained contradict each other")
     if sum(fixed_share(config.plan, stage) for stage in FIXED_SHARE) >= 1:
         raise InputError("plan.find_share and plan.tune_share must leave some time for the finish")
     check_ranges(config.tune or {})

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from numpy.polynomial.hermite_e import hermegauss
 
+from convsmith.core.config import Config
 from convsmith.core.trial import Fidelity, Stage
 from convsmith.engine import parameters
 from convsmith.engine.context import PlanningContext
@@ -16,6 +17,11 @@ from convsmith.engine.rounds import Round
 from convsmith.families.base import Features
 
 Judge = Callable[[Job, float], tuple[float, str]]  # a trial's worth over its cost, and that in words
+OUT_OF_TIME, COUNTED, NOTHING_LEFT = (
+    "its share of the time was used",
+    "it had its number of trials",
+    "no candidate was left",
+)
 _OUTCOMES, _WEIGHTS = hermegauss(21)
 
 
@@ -91,11 +97,14 @@ class FixedStages(Scheduler):
         return lambda job, seconds: (1.0, "The plan's stages are fixed.")
 
 
-def scheduler_for(context: PlanningContext, current: Round, began: float) -> Scheduler:
-    config, plan = context.config, context.config.plan
+def has_fixed_stages(config: Config, current: Round) -> bool:
+    plan = config.plan
     given = (plan.find_share, plan.tune_share, plan.find_epochs, plan.tune_epochs, config.tune, current.trials)
-    fixed = current.end is None or any(value is not None for value in given)
-    return (FixedStages if fixed else Scheduler)(context, current, began)
+    return current.end is None or any(value is not None for value in given)
+
+
+def scheduler_for(context: PlanningContext, current: Round, began: float) -> Scheduler:
+    return (FixedStages if has_fixed_stages(context.config, current) else Scheduler)(context, current, began)
 
 
 class _KnowledgeGradient:

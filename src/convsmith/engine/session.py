@@ -6,23 +6,24 @@ from pathlib import Path
 from typing import Any
 
 from convsmith.core.architecture import Architecture
-from convsmith.core.errors import RunError
+from convsmith.core.errors import InputError, RunError
 from convsmith.core.trial import Fidelity, Trial
 from convsmith.engine.choosing import choose, combined
 from convsmith.engine.context import PlanningContext
-from convsmith.engine.delivery import Delivery, TooSlowError
+from convsmith.engine.delivery import Delivery
 from convsmith.engine.dispatch import Dispatcher, every_trial_failed
 from convsmith.engine.exploring import Explorer
-from convsmith.engine.exporting import Exporter
+from convsmith.engine.exporting import Exporter, OverLimitError
 from convsmith.engine.finish_stage import FinishStage
 from convsmith.engine.finishing import Finisher
 from convsmith.engine.history import TrialHistory
 from convsmith.engine.jobs import Job
 from convsmith.engine.parameters import UNTIMED_FINISH
 from convsmith.engine.schedulers import scheduler_for
+from convsmith.engine.screening import Screener
 from convsmith.engine.standings import Standings
-from convsmith.spaces.base import Space
-from convsmith.spaces.networks import Candidate
+from convsmith.families import is_screened
+from convsmith.spaces.networks import Candidate, NetworkSpace
 from convsmith.store import PREDICTIONS, STAGE_ENDS, Store
 from convsmith.strategies.base import Strategy
 
@@ -41,12 +42,14 @@ class Session:
     def _history(self) -> TrialHistory:
         return self.dispatcher.history
 
-    def search(self, space: Space[Candidate], strategy: type[Strategy]) -> None:
+    def search(self, custom: type[NetworkSpace] | None, strategy: type[Strategy]) -> None:
         context, store, history, plan = self.context, self.store, self._history, self.context.config.plan
+        screener = Screener(context, self.dispatcher, strategy)
         if context.config.max_latency:
-            self.exporter.measure_starts(space)
+            self.exporter.measure_starts(filter(None, (screener.space(), context.space(custom))))
         if store.get(self._key("began")) is None:
             self._warn_if_too_short()
+            self._ended("screen", screener.run())
             store.set(**{self._key("began"): self.dispatcher.clock()})
         scheduler = scheduler_for(context, self.dispatcher.round, store.get(self._key("began")))
         grow = plan.grow and not context.config.architecture
@@ -54,7 +57,12 @@ class Session:
             context, self.dispatcher, scheduler, strategy, lambda: Finisher(Standings(context, history), grow)
         )
         if not store.get(self._key("find")):
-            self._ended("find", explorer.find(space))
+            if screened := any(map(is_screened, history.trials.values())):
+                explorer.confirm()
+            space = context.space(custom, screened)
+            self._ended("find", explorer.find(space) if space else None)
+            if not history.trials:
+                raise InputError("no network of this space is within --max-params, --max-latency and --max-size")
             store.set(**{self._key("find"): True})
         if history.best is None:
             raise every_trial_failed(history)
@@ -91,7 +99,7 @@ class Session:
         return finalists if self.context.config.plan.promote else finalists[:1]
 
     def deliver(self) -> None:
-        """A model that proves too slow gives way to the next best, and the last of those to a smaller one."""
+        """A model that breaks a limit gives way to the next best, and the last of those to a smaller one."""
         store, history, too_slow, end = self.store, self._history, set[str](), self.dispatcher.round.end
         for attempts_left in reversed(range(_DELIVERIES)):
             seconds = None if end is None else end - self.dispatcher.clock()
@@ -105,7 +113,7 @@ class Session:
                 break
             try:
                 best = self.delivery(choice, store.folder / "model")
-            except TooSlowError:
+            except OverLimitError:
                 if not attempts_left or choice.trials[0].architecture in too_slow:
                     raise
                 too_slow.add(choice.trials[0].architecture)

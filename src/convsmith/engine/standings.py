@@ -7,13 +7,14 @@ from functools import cached_property
 import numpy as np
 
 from convsmith.core.trial import Stage, Trial
+from convsmith.data.splits import FOLDS
 from convsmith.engine.context import PlanningContext, candidate_of
-from convsmith.engine.costs import kind_of
+from convsmith.engine.footprints import kind_of
 from convsmith.engine.forecast import Forecast, Observation, guessing_error
 from convsmith.engine.history import TrialHistory
 from convsmith.engine.jobs import features_of
 from convsmith.engine.parameters import FINALISTS
-from convsmith.families import FAMILIES
+from convsmith.families import FAMILIES, is_screened
 from convsmith.families.base import Features
 from convsmith.spaces.networks import Candidate
 
@@ -47,11 +48,15 @@ class Standings:
         """Of a trial that has ended or is running."""
         context, result, iterative = self.context, trial.result, FAMILIES[trial.family].iterative
         images: float = result.images - result.scored_on * (not iterative)
-        if not trial.scored:
+        if screened := is_screened(trial):
+            images = trial.planned_images * (FOLDS - 2) / (FOLDS - 1)
+        elif not trial.scored:
             images = trial.planned_images
         if (earlier := self.history.trials.get(trial.fidelity.warm_start or 0)) is not None:
             images += earlier.result.images
         features = features_of(context, trial.family, self.candidates.get(trial.id) or candidate_of(trial), images)
+        if screened:  # they all share the luck of one sample of images
+            return features | {"run:screened": 1.0}
         return features | ({f"run:{trial.id}": 1.0} if trial.stage == "finish" else {})
 
     @cached_property

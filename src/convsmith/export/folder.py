@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,21 @@ from convsmith import __version__, runtime
 from convsmith.core.architecture import Architecture
 from convsmith.core.backbones import BACKBONES, Backbone, register
 from convsmith.core.layers import Shape
-from convsmith.core.work import Member, Problem, TrainingData
-from convsmith.export.latency import time_session
+from convsmith.core.work import Footprint, Member, Problem, TrainingData
+from convsmith.export.latency import time_file, time_session
 from convsmith.export.onnx_file import write_onnx
+from convsmith.export.quantising import quantise
 from convsmith.modules.network import Network
 from convsmith.modules.predictor import Predictor
 from convsmith.runtime import standalone
 from convsmith.runtime.model import TOLERANCE, open_session
 
+_CALIBRATION_IMAGES = 64
+_FEWEST_COMPARED, _MOST_COMPARED, _COMPARING_SECONDS = 6, 200, 0.7
 
-def write_model(data: TrainingData, members: list[Member], about: dict[str, Any], folder: Path) -> float:
-    """Returns the seconds that one image takes on one thread. `about` has the classes and the layout."""
+
+def write_model(data: TrainingData, members: list[Member], about: dict[str, Any], folder: Path) -> Footprint:
+    """In float32. `about` has the classes and the layout."""
     problem = data.problem
     torch.set_num_threads(runtime.CORES)
     parts = [
@@ -51,7 +56,22 @@ def write_model(data: TrainingData, members: list[Member], about: dict[str, Any]
     session = open_session(folder / "model.onnx", threads=1)
     if not (gap := np.abs(session.run(None, {"images": sample})[0] - expected).max()) <= TOLERANCE:
         raise RuntimeError(f"the ONNX file's probabilities differ from PyTorch's by {gap:.2g}")
-    return time_session(session, problem)
+    return Footprint(time_session(session, problem), (folder / "model.onnx").stat().st_size)
+
+
+def quantised_copy(data: TrainingData, source: Path, target: Path, transformer: bool) -> tuple[Footprint, np.ndarray]:
+    """Also returns how far it moves the logits of the first validation images, as many as a moment allows."""
+    pixels = np.load(data.path, mmap_mode="r")
+    quantise(source, target, pixels[data.rows[data.folds > 0][:_CALIBRATION_IMAGES]], transformer)
+    sessions, noise = [open_session(path, runtime.CORES) for path in (source, target)], []
+    end = time.monotonic() + _COMPARING_SECONDS
+    for row in data.rows[data.folds == 0][:_MOST_COMPARED]:
+        image = {"images": pixels[row][None].astype(np.float32)}
+        before, after = (np.log(session.run(None, image)[0][0].clip(1e-30)) for session in sessions)
+        noise.append(after - before)
+        if len(noise) >= _FEWEST_COMPARED and time.monotonic() > end:
+            break
+    return Footprint(time_file(target, data.problem), target.stat().st_size, int8=True), np.array(noise)
 
 
 def _backbone_names(members: list[Member]) -> list[str]:

@@ -1,8 +1,6 @@
 """Time one image on one thread of ONNX Runtime."""
 
-import io
-import statistics
-import time
+import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,35 +9,49 @@ import numpy as np
 import torch
 
 from convsmith.core.architecture import Architecture
-from convsmith.core.work import Problem
+from convsmith.core.work import Footprint, Problem
 from convsmith.export.onnx_file import OPSET
+from convsmith.export.quantising import quantise
 from convsmith.modules.network import Network
 from convsmith.modules.predictor import Predictor
-from convsmith.runtime.model import open_session
-
-_MOST_RUNS, _MOST_SECONDS = 200, 0.2
+from convsmith.runtime.model import latency_of, open_session
 
 
-def time_file(model: Path | bytes, problem: Problem) -> float:
+def _noise_images(problem: Problem) -> np.ndarray:
+    size = (1, *problem.shape[1:], problem.shape.channels)
+    return np.random.default_rng(0).normal(problem.mean, problem.std, size).astype(np.float32)
+
+
+def time_file(model: Path, problem: Problem) -> float:
     return time_session(open_session(model, threads=1), problem)
 
 
 def time_session(session: Any, problem: Problem) -> float:
-    """The median, in seconds."""
-    image = np.random.default_rng(0).normal(problem.mean, problem.std, (1, *problem.shape[1:], problem.shape.channels))
-    inputs, times = {"images": image.astype(np.float32)}, list[float]()
-    while len(times) < _MOST_RUNS and sum(times) < _MOST_SECONDS:
-        start = time.perf_counter()
-        session.run(None, inputs)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return latency_of(session, _noise_images(problem))
 
 
-def time_architecture(text: str, problem: Problem) -> float:
-    """Untrained, and traced by TorchScript, which takes a tenth as long as the real export for the same layers."""
-    network = Network(Architecture.parse(text), problem, load_pretrained=False)
+def _least_time(model: Path, problem: Problem) -> float:
+    """Another worker's export may slow any one of the timings."""
+    session = open_session(model, threads=1)
+    return min(latency_of(session, _noise_images(problem), 0.04) for _ in range(5))
+
+
+def time_architecture(text: str, problem: Problem, int8_too: bool) -> list[Footprint]:
+    """Untrained, and traced by TorchScript, which takes a tenth as long as the real export for the same layers.
+
+    The sizes are left at 0, since the two exporters' graphs differ in that.
+    """
+    architecture, images = Architecture.parse(text), _noise_images(problem)
+    network = Network(architecture, problem, load_pretrained=False)
     predictor = Predictor(problem, [network], {"members": [{"scale": 1.0, "views": [[]]}]}).eval()
-    example, file = torch.zeros(1, *problem.shape[1:], problem.shape.channels), io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(predictor, (example,), file, input_names=["images"], opset_version=OPSET, dynamo=False)  # type: ignore[arg-type]
-    return time_file(file.getvalue(), problem)
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"), torch.no_grad():
+        for weight in network.parameters():  # or equal ones would be merged, and run from the processor's cache
+            weight.add_(torch.rand_like(weight), alpha=1e-3)
+        exact, small = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")
+        example = (torch.from_numpy(images),)
+        torch.onnx.export(predictor, example, exact, input_names=["images"], opset_version=OPSET, dynamo=False)
+        forms = [Footprint(_least_time(exact, problem), 0)]
+        if int8_too:
+            quantise(exact, small, images, architecture.is_transformer)
+            forms.append(Footprint(_least_time(small, problem), 0, int8=True))
+    return forms

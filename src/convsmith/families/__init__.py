@@ -1,11 +1,14 @@
 """The ways to make a model. Each is one file, and the planner treats all alike."""
 
+from convsmith.core.trial import Trial
 from convsmith.families.base import Family
 from convsmith.families.pretrained import FineTuned, Frozen
 from convsmith.families.scratch import Scratch
+from convsmith.families.subnetworks import Healed, Inherited
 from convsmith.spaces.networks import Candidate
 
-FAMILIES: dict[str, Family] = {family.name: family for family in (Scratch(), Frozen(), FineTuned())}
+SCREENED = Inherited()  # its find trials are so quick that they have a search of their own, and leave no weights
+FAMILIES: dict[str, Family] = {family.name: family for family in (Scratch(), Frozen(), FineTuned(), SCREENED, Healed())}
 
 
 def register(family: Family) -> None:
@@ -15,3 +18,7 @@ def register(family: Family) -> None:
 
 def family_of(candidate: Candidate) -> Family:
     return next(family for family in reversed(FAMILIES.values()) if family.claims(candidate))
+
+
+def is_screened(trial: Trial) -> bool:
+    return trial.stage == "find" and trial.family == SCREENED.name

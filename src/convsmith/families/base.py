@@ -50,7 +50,7 @@ class Family(ABC):
         return builtin_family(candidate.architecture, dict(candidate.recipe).get("unfreeze", 1.0)) == self.name
 
     @abstractmethod
-    def space(self, problem: Problem, backbones: Sequence[str]) -> NetworkSpace | None:
+    def space(self, bounds: Bounds) -> NetworkSpace | None:
         """Its part of the default space, with its starts."""
 
     @abstractmethod
@@ -61,8 +61,11 @@ class Family(ABC):
     def images_per_second(self, architecture: Architecture, macs: int, machine: Machine) -> float:
         """A first guess, for one thread or one card."""
 
-    def features(self, candidate: Candidate, problem: Problem, images: float) -> Features:
-        """The forecast's terms after learning from this many distinct images. `engine/priors.json` weighs them."""
+    def features(self, candidate: Candidate, problem: Problem, images: float, distinct: int) -> Features:
+        """The forecast's terms after training that is worth this many new images, of `distinct` in all.
+
+        `engine/priors.json` weighs them.
+        """
         return {self.name: 1.0, f"images:{self.name}": math.log(images / 1000)}
 
     def recipe(self, candidate: Candidate, config: Config, params: int, images: int, epochs: float) -> dict[str, Any]:
@@ -72,6 +75,10 @@ class Family(ABC):
     def tuning_ranges(self, recipe: dict[str, Any]) -> Ranges:
         rate = Range(recipe["rate"] / 2.5, recipe["rate"] * 2.5, log=True)
         return {"rate": rate, "label_smoothing": (0.1, 0.2, 0.3), "contrast": (0.0, 0.2, 0.4)}
+
+    def preparation(self, problem: Problem, images: int) -> float:
+        """What it does before its first step, as the number of images that it could train on in that time."""
+        return 0
 
     def effective_images(self, seen: float, distinct: int) -> float:
         """Each repeat is worth less than the last (Muennighoff et al. 2023)."""

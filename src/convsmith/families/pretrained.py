@@ -1,6 +1,5 @@
 """Pretrained networks: frozen under a linear head, or fine-tuned."""
 
-from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
@@ -16,23 +15,23 @@ from convsmith.spaces.pretrained import PretrainedSpace, backbone_layers
 _FINE_TUNING = {"optimiser": "adamw", "head_boost": 10, "batch": 32, "warmup": 0.15, "label_smoothing": 0.1}
 
 
-def _backbone_of(architecture: Architecture) -> Pretrained:
+def backbone_of(architecture: Architecture) -> Pretrained:
     layer = architecture.backbone
     assert layer
     return layer
 
 
-class _OnBackbone(Family):
+class OnBackbone(Family):
     origin = "pretrained"
     has_seen_mirrors = True
     passes: float  # what learning from an image costs, in forward passes
 
-    def space(self, problem: Problem, backbones: Sequence[str]) -> NetworkSpace | None:
-        return PretrainedSpace(problem, backbones) if backbones else None
+    def space(self, bounds: Bounds) -> NetworkSpace | None:
+        return PretrainedSpace(bounds.problem, bounds.backbones) if bounds.backbones else None
 
     def ladder(self, found: Candidate, bounds: Bounds) -> list[Candidate]:
         """Each resolution, also uncut and of a larger sibling. Under a limit, each is cut until it meets it."""
-        layer, shape, layers = _backbone_of(found.architecture), bounds.problem.shape, found.architecture.layers
+        layer, shape, layers = backbone_of(found.architecture), bounds.problem.shape, found.architecture.layers
         head, rungs, smallest = layers[layers.index(layer) + 1 :], [found.architecture], found.architecture
         for name in (layer.name, *(name for name in bounds.backbones if name == LARGER.get(layer.name))):
             backbone = BACKBONES[name]
@@ -49,10 +48,10 @@ class _OnBackbone(Family):
         return [found._replace(architecture=rung) for rung in allowed or [smallest]]
 
     def images_per_second(self, architecture: Architecture, macs: int, machine: Machine) -> float:
-        return BACKBONES[_backbone_of(architecture).name].efficiency * machine.inference_macs / macs / self.passes
+        return BACKBONES[backbone_of(architecture).name].efficiency * machine.inference_macs / macs / self.passes
 
-    def features(self, candidate: Candidate, problem: Problem, images: float) -> Features:
-        layer = _backbone_of(candidate.architecture)
+    def features(self, candidate: Candidate, problem: Problem, images: float, distinct: int) -> Features:
+        layer = backbone_of(candidate.architecture)
         backbone, name = BACKBONES[layer.name], self.name
         side = side_of(candidate.architecture.input_shape(problem.shape))
         # Power laws, so that each gain flattens.
@@ -67,24 +66,24 @@ class _OnBackbone(Family):
             "transformer": float(bool(backbone.patch)),
             "transformer.coarse": coarse * bool(backbone.patch),
             "transformer.images": seen * bool(backbone.patch),
-            "transformer.cut" if backbone.patch else f"{name}.cut": 1 - layer.depth / max(backbone.cuts),
+            "transformer.cut" if backbone.patch else f"{name}.cut": 1 - layer.share,
             f"backbone:{layer.name}": 1.0,
         }
         # In its first steps, a new head is still noise.
         return terms | ({"fine-tuned.first steps": 600 / max(images, 150)} if self.iterative else {})
 
     def recipe(self, candidate: Candidate, config: Config, params: int, images: int, epochs: float) -> dict[str, Any]:
-        rate = BACKBONES[_backbone_of(candidate.architecture).name].learning_rate
+        rate = BACKBONES[backbone_of(candidate.architecture).name].learning_rate
         return _FINE_TUNING | {"rate": rate} | (distortions(params, images, epochs) if config.plan.adapt else {})
 
 
-class Frozen(_OnBackbone):
+class Frozen(OnBackbone):
     name = "frozen"
     iterative = False
     passes = 1
 
 
-class FineTuned(_OnBackbone):
+class FineTuned(OnBackbone):
     name = "fine-tuned"
     useful_repeats = 10.0
-    passes = 4
+    passes = 4.0

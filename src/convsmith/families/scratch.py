@@ -1,14 +1,13 @@
 """Networks that are designed for the data, and trained from random weights."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from convsmith.core.architecture import Architecture, round_width
+from convsmith.core.architecture import Architecture
 from convsmith.core.config import Config
-from convsmith.core.layers import Conv, Shape
+from convsmith.core.layers import Conv, Shape, round_width
 from convsmith.core.work import Machine, Problem
 from convsmith.families.base import Bounds, Family, Features, distortions
 from convsmith.spaces.networks import Candidate, NetworkSpace
@@ -25,8 +24,8 @@ class Scratch(Family):
     useful_repeats = 30.0
     distils = True
 
-    def space(self, problem: Problem, backbones: Sequence[str]) -> NetworkSpace:
-        return ModernSpace(problem)
+    def space(self, bounds: Bounds) -> NetworkSpace:
+        return ModernSpace(bounds.problem)
 
     def ladder(self, found: Candidate, bounds: Bounds) -> list[Candidate]:
         most_params, rungs = max(_PARAMS_ANYWAY, _PARAMS_AN_IMAGE * bounds.images), []
@@ -45,7 +44,7 @@ class Scratch(Family):
     def images_per_second(self, architecture: Architecture, macs: int, machine: Machine) -> float:
         return machine.training_macs / (macs + _LAYER_MACS * len(list(architecture)))
 
-    def features(self, candidate: Candidate, problem: Problem, images: float) -> Features:
+    def features(self, candidate: Candidate, problem: Problem, images: float, distinct: int) -> Features:
         design, size, area = _described(candidate.architecture, problem.shape)
         # Power laws, so that each gain flattens and never turns into a loss.
         seen, size = (1 - (max(images, 200) / 20_000) ** -0.3) / 0.3, max(1 - (size / 1e6) ** -0.25, -2)

@@ -31,24 +31,33 @@ class Trunk(nn.Module):
 
     def __init__(self, about: Backbone, depth: int, shape: Shape, load: bool) -> None:
         super().__init__()
-        self._transformer, channels = bool(about.patch), 3 if shape.channels == 1 else shape.channels
-        if self._transformer:
-            self.body = _transformer(about.weights, load, num_classes=0, in_chans=channels, img_size=tuple(shape[1:]))
-            self.body.blocks = self.body.blocks[:depth]
-        else:
-            self.body = timm_model(about.weights, load, in_chans=channels, features_only=True, out_indices=[depth])
-            if hasattr(self.body, "blocks") and "stage" in self.body.feature_info.info[0]:
-                # MobileNet and its kin keep the stages past the cut.
-                self.body.blocks = self.body.blocks[: self.body.feature_info.get("stage")[0]]
+        self._transformer, self.body = bool(about.patch), _body(about, depth, shape, load)
 
     def forward(self, images: Tensor) -> Tensor:
-        if not self._transformer:
-            channels_last = getattr(self.body, "output_fmt", None) == "NHWC"
-            maps = self.body(images)[0]
-            return (maps.permute(0, 3, 1, 2) if channels_last else maps).mean((2, 3), keepdim=True)
-        tokens, prefix = self.body.forward_features(images), self.body.num_prefix_tokens
-        mean = tokens[:, prefix:].mean(1)
-        return (torch.cat([tokens[:, 0], mean], 1) if self.body.cls_token is not None else mean)[..., None, None]
+        return _features(self.body, self._transformer, images)
+
+
+def _body(about: Backbone, depth: int, shape: Shape, load: bool) -> Any:
+    channels = 3 if shape.channels == 1 else shape.channels
+    if about.patch:
+        body = _transformer(about.weights, load, num_classes=0, in_chans=channels, img_size=tuple(shape[1:]))
+        body.blocks = body.blocks[:depth]
+        return body
+    body = timm_model(about.weights, load, in_chans=channels, features_only=True, out_indices=[depth])
+    if hasattr(body, "blocks") and "stage" in body.feature_info.info[0]:
+        # MobileNet and its kin keep the stages past the cut.
+        body.blocks = body.blocks[: body.feature_info.get("stage")[0]]
+    return body
+
+
+def _features(body: Any, transformer: bool, images: Tensor) -> Tensor:
+    if not transformer:
+        channels_last = getattr(body, "output_fmt", None) == "NHWC"
+        maps = body(images)[0]
+        return (maps.permute(0, 3, 1, 2) if channels_last else maps).mean((2, 3), keepdim=True)
+    tokens, prefix = body.forward_features(images), body.num_prefix_tokens
+    mean = tokens[:, prefix:].mean(1)
+    return (torch.cat([tokens[:, 0], mean], 1) if body.cls_token is not None else mean)[..., None, None]
 
 
 def _transformer(weights: Weights, load: bool, **options: Any) -> Any:
@@ -61,15 +70,14 @@ def _transformer(weights: Weights, load: bool, **options: Any) -> Any:
     return model
 
 
-class PretrainedBackbone(Trunk):
-    """Takes images as we standardise them."""
+class Inheriting(nn.Module):
+    """A module with pretrained weights, which takes images as we standardise them."""
 
     gain: Tensor
     offset: Tensor
 
-    def __init__(self, layer: Pretrained, shape: Shape, problem: Problem, load: bool) -> None:
-        about = BACKBONES[layer.name]
-        super().__init__(about, layer.depth, shape, load)
+    def __init__(self, about: Backbone, shape: Shape, problem: Problem) -> None:
+        super().__init__()
         channels = 3 if shape.channels == 1 else shape.channels
         gain, offset = torch.ones(channels), torch.zeros(channels)
         if problem.eight_bit and shape.channels in (1, 3):  # from our scaling to the one it was trained with
@@ -78,11 +86,21 @@ class PretrainedBackbone(Trunk):
         self.register_buffer("gain", gain[:, None, None], persistent=False)
         self.register_buffer("offset", offset[:, None, None], persistent=False)
 
-    def forward(self, images: Tensor) -> Tensor:
-        return super().forward(images * self.gain + self.offset)
+    def rescaled(self, images: Tensor) -> Tensor:
+        return images * self.gain + self.offset
 
     def unfreeze(self, share: float) -> None:
         """Train only the last share of the weight tensors."""
         weights = list(self.parameters())
         for place, weight in enumerate(weights):
             weight.requires_grad_(place >= (1 - share) * len(weights))
+
+
+class PretrainedBackbone(Inheriting):
+    def __init__(self, layer: Pretrained, shape: Shape, problem: Problem, load: bool) -> None:
+        about = BACKBONES[layer.name]
+        super().__init__(about, shape, problem)
+        self._transformer, self.body = bool(about.patch), _body(about, layer.depth, shape, load)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return _features(self.body, self._transformer, self.rescaled(images))

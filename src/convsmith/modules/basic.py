@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from convsmith.core.layers import Shape
 
+_BAND = 32  # output pixels
+
 
 def same_padding(shape: Shape, kernel: int, stride: int) -> list[tuple[int, int]]:
     """Before and after, for height and width. The odd pixel goes after."""
@@ -16,9 +18,11 @@ def same_padding(shape: Shape, kernel: int, stride: int) -> list[tuple[int, int]
 
 
 class SameConv(nn.Conv2d):
-    def __init__(self, shape: Shape, filters: int, kernel: int, stride: int = 1, bias: bool = True) -> None:
+    def __init__(
+        self, shape: Shape, filters: int, kernel: int, stride: int = 1, bias: bool = True, groups: int = 1
+    ) -> None:
         (top, bottom), (left, right) = same_padding(shape, kernel, stride)
-        super().__init__(shape.channels, filters, kernel, stride, (top, left), bias=bias)
+        super().__init__(shape.channels, filters, kernel, stride, (top, left), bias=bias, groups=groups)
         self.odd_pixels = (0, right - left, 0, bottom - top)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -59,20 +63,35 @@ class Whitening(SameConv):
 
 
 class Resizing(nn.Module):
-    """Antialiased resizing as two matrix products, which ONNX Runtime computes just as PyTorch does."""
-
-    down: Tensor
-    across: Tensor
+    """Antialiased resizing as matrix products, which ONNX Runtime computes just as PyTorch does."""
 
     def __init__(self, shape: Shape, height: int, width: int) -> None:
         super().__init__()
-        for name, before, after in (("down", shape.height, height), ("across", shape.width, width)):
-            mode = "bicubic" if after > before else "bilinear"
-            matrix = F.interpolate(torch.eye(before)[None, None], (after, before), mode=mode, antialias=True)
-            self.register_buffer(name, matrix[0, 0], persistent=False)
+        self.down, self.across = (
+            nn.ModuleList(_bands(*sides)) for sides in zip(shape[1:], (height, width), strict=True)
+        )
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.down @ (images @ self.across.T)
+        rows = [band.matrix @ images[:, :, band.span] for band in self.down]  # type: ignore[operator, index]
+        images = torch.cat(rows, 2) if len(rows) > 1 else rows[0]
+        columns = [images[..., band.span] @ band.matrix.T for band in self.across]  # type: ignore[operator, index]
+        return torch.cat(columns, 3) if len(columns) > 1 else columns[0]
+
+
+class _Band(nn.Module):
+    def __init__(self, matrix: Tensor) -> None:
+        super().__init__()
+        used = matrix.abs().sum(0).nonzero()
+        self.span = slice(int(used[0]), int(used[-1]) + 1)
+        self.register_buffer("matrix", matrix[:, self.span].clone(), persistent=False)
+
+
+def _bands(before: int, after: int) -> list[_Band]:
+    """A large image's matrix is nearly all zeros, and would take as long as a small network. So it is cut in bands."""
+    mode = "bicubic" if after > before else "bilinear"
+    eye = torch.eye(before, device="cpu")[None, None]
+    matrix = F.interpolate(eye, (after, before), mode=mode, antialias=True)[0, 0]
+    return list(map(_Band, matrix.split(_BAND if before > 3 * _BAND else after)))
 
 
 class Apply(nn.Module):

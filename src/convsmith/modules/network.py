@@ -10,6 +10,7 @@ from convsmith.core.work import Problem
 from convsmith.modules import blocks
 from convsmith.modules.backbone import PretrainedBackbone
 from convsmith.modules.basic import Apply, Linear, Resizing, SameConv, Whitening, same_pool
+from convsmith.modules.subnetwork import SubnetworkBackbone
 
 
 class Network(nn.Module):
@@ -35,6 +36,9 @@ class Network(nn.Module):
     def _module(self, layer: L.Layer, shape: L.Shape) -> nn.Module:
         out = layer.cost(shape).shape
         match layer:
+            case L.Separable(filters, kernel, stride, pool):
+                depthwise = SameConv(shape, shape.channels, kernel, stride, bias=False, groups=shape.channels)
+                return nn.Sequential(depthwise, self._module(L.Unit(filters, 1, 1, pool), shape.strided(stride)))
             case L.Unit(filters, kernel, stride, pool):
                 pooling = [same_pool(shape.strided(stride), pool, pool)] if pool > 1 else []
                 conv = SameConv(shape, filters, kernel, stride, bias=False)
@@ -57,6 +61,8 @@ class Network(nn.Module):
                 return nn.Sequential(Linear(shape.size, units), nn.ReLU())
             case L.Softmax(units):
                 return Linear(shape.size, units)
+            case L.Subnetwork():
+                return SubnetworkBackbone(layer, shape, self._problem, self._load_pretrained)
             case L.Pretrained():
                 return PretrainedBackbone(layer, shape, self._problem, self._load_pretrained)
             case L.Cell():

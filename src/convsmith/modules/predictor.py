@@ -12,7 +12,7 @@ from convsmith.modules.network import Network
 
 
 class Standardise(nn.Module):
-    """NHWC levels in, NCHW out, with each channel scaled as the training images were."""
+    """Scales each channel of NCHW levels as the training images were. It follows any resizing, which is less work."""
 
     mean: Tensor
     std: Tensor
@@ -23,8 +23,7 @@ class Standardise(nn.Module):
         self.register_buffer("std", torch.tensor(problem.std))
 
     def forward(self, images: Tensor) -> Tensor:
-        # Planes first: ONNX Runtime is many times slower at broadcasting along a last axis of three.
-        return (images.permute(0, 3, 1, 2) - self.mean[:, None, None]) / self.std[:, None, None]
+        return (images - self.mean[:, None, None]) / self.std[:, None, None]
 
 
 def _reversed(images: Tensor, axis: int) -> Tensor:
@@ -35,7 +34,7 @@ def _reversed(images: Tensor, axis: int) -> Tensor:
 def averaged(network: Network, images: Tensor, views: Sequence[Sequence[int]]) -> Tensor:
     """The mean logits over views of resized images. A view lists the axes that it reverses."""
     if len(views) == 1:
-        return network.classify(images)
+        return network.classify(reduce(_reversed, views[0], images))
     logits = network.classify(torch.cat([reduce(_reversed, axes, images) for axes in views]))
     return logits.unflatten(0, (len(views), -1)).mean(0)
 
@@ -55,6 +54,10 @@ class Predictor(nn.Module):
         self._members = list(zip(networks, about["members"], strict=True))
 
     def forward(self, images: Tensor) -> Tensor:
-        x = self.standardise(images)
-        logits = [about["scale"] * averaged(net, net.resize(x), about["views"]) for net, about in self._members]
+        # Planes first: ONNX Runtime is many times slower at broadcasting along a last axis of three.
+        planes = images.permute(0, 3, 1, 2)
+        logits = [
+            about["scale"] * averaged(network, self.standardise(network.resize(planes)), about["views"])
+            for network, about in self._members
+        ]
         return sum(logits, self.offsets).softmax(1)

@@ -6,6 +6,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,11 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from convsmith.core import backbones
-from convsmith.core.backbones import Backbone, Cut, Weights
+from convsmith.core.backbones import Backbone, BlockFacts, Cut, Weights, Work
 from convsmith.core.errors import InputError
 from convsmith.core.layers import Shape
 from convsmith.modules.backbone import Trunk, timm_model, weights_path
+from convsmith.modules.subnetwork import blocks_of
 
 # timm's name, and the commit of its repository.
 DEFAULT_SOURCES = {
@@ -123,7 +125,32 @@ def profile(name: str, weights: Weights) -> Backbone:
         cuts = {depth: _cut(backbone, depth) for depth in depths if depth}
         two_channels = Trunk(backbone, depths[-1], Shape(2, backbone.side, backbone.side), load=False)
         three_channels = Trunk(backbone, depths[-1], Shape(3, backbone.side, backbone.side), load=False)
-    return replace(backbone, cuts=cuts, params_per_channel=_params(three_channels) - _params(two_channels))
+        blocks = () if backbone.fixed_side or backbone.patch else tuple(_block_facts(backbone))
+    per_channel = _params(three_channels) - _params(two_channels)
+    return replace(backbone, cuts=cuts, params_per_channel=per_channel, blocks=blocks)
+
+
+def _block_facts(backbone: Backbone) -> Iterator[BlockFacts]:
+    x = torch.empty(1, 3, backbone.side, backbone.side)
+    for block in blocks_of(backbone.weights):
+        out, features = block.eval()(x)
+        parts = block, block.narrowed(8) if block.hidden else block, block.stump()
+        stride, residual = round(x.shape[2] / out.shape[2]), isinstance(block.shortcut, nn.Identity)
+        yield BlockFacts(stride, block.hidden, residual, features.shape[1], *(_work(part, x)[0] for part in parts))
+        x = out
+
+
+def _work(module: nn.Module, x: torch.Tensor) -> tuple[Work, Any]:
+    """With the module's output."""
+    written: list[int] = []
+    convs = [conv for conv in module.eval().modules() if isinstance(conv, nn.Conv2d)]
+    depthwise = (conv for conv in convs if 1 < conv.groups == conv.in_channels)
+    hooks = [conv.register_forward_hook(lambda _conv, _inputs, out: written.append(out.numel())) for conv in depthwise]
+    with FlopCounterMode(display=False) as counter:
+        out = module(x)
+    for hook in hooks:
+        hook.remove()
+    return Work(_params(module), counter.get_total_flops() // 2, sum(written), len(convs)), out
 
 
 def _params(module: nn.Module) -> int:
@@ -149,14 +176,10 @@ def _smallest_side(backbone: Backbone, depth: int) -> int:
 
 
 def _cut(backbone: Backbone, depth: int) -> Cut:
-    trunk, written = Trunk(backbone, depth, Shape(3, backbone.side, backbone.side), load=False).eval(), []
-    for module in trunk.modules():
-        if isinstance(module, nn.Conv2d) and 1 < module.groups == module.in_channels:
-            module.register_forward_hook(lambda _module, _inputs, out: written.append(out.numel()))
-    with FlopCounterMode(display=False) as counter:
-        features = trunk(torch.empty(1, 3, backbone.side, backbone.side)).shape[1]
+    trunk = Trunk(backbone, depth, Shape(3, backbone.side, backbone.side), load=False)
+    work, features = _work(trunk, torch.empty(1, 3, backbone.side, backbone.side))
     embedding = backbone.params_per_token * _TOKENS_A_SIDE**2
-    return Cut(features, _params(trunk) - embedding, counter.get_total_flops() // 2, sum(written))
+    return Cut(features.shape[1], work.params - embedding, work.macs, work.depthwise_values)
 
 
 def _check_fit(backbone: Backbone) -> None:

@@ -17,7 +17,19 @@ from convsmith.core.config import Config
 from convsmith.data.dataset import INDEX, Dataset
 
 _MISTAKES = 24
-_FLAGS = ("budget", "trials", "preset", "strategy", "space", "metric", "max_params", "max_latency", "workers", "device")
+_FLAGS = (
+    "budget",
+    "trials",
+    "preset",
+    "strategy",
+    "space",
+    "metric",
+    "max_params",
+    "max_latency",
+    "max_size",
+    "workers",
+    "device",
+)
 _DATA_FLAGS: tuple[str, ...] = (
     "test",
     "test_fraction",
@@ -134,9 +146,8 @@ def repeat_command(config: dict[str, Any], data: str | None, private: bool) -> t
     words += [
         f"--{key.replace('_', '-')} {shown(key, changed.pop(key))}" for key in _FLAGS + _DATA_FLAGS if key in changed
     ]
-    words += ["--no-pretrained"] * (changed.pop("pretrained", True) is False) + ["--private"] * changed.pop(
-        "private", False
-    )
+    words += [f"--no-{name}" for name in ("pretrained", "int8") if not changed.pop(name, True)]
+    words += ["--private"] * changed.pop("private", False)
     words += [f"--backbone {shlex.quote(_without_folders(name))}" for name in changed.pop("backbone", ())]
     lines = []
     for key, value in changed.items():

@@ -7,6 +7,7 @@ from convsmith.report.story import story
 from convsmith.store import STAGE_ENDS, Store
 
 _STAGE_ORDER = {"finish": 0, "tune": 1, "find": 2}
+_FAR, _QUICK_MS = 5, 2
 
 
 def _row(trial: Trial) -> dict[str, Any]:
@@ -22,6 +23,7 @@ def _row(trial: Trial) -> dict[str, Any]:
         "ended": round(trial.ended, 3),
         "params": trial.params,
         "latency_ms": trial.latency_ms,
+        "size_mb": trial.size_mb,
         "family": trial.family,
         "parent": trial.parent,
         "answers": trial.answers,
@@ -46,6 +48,14 @@ def pareto_front(trials: list[dict[str, Any]]) -> list[int]:
         if not front or trial["score"] > front[-1]["score"]:
             front.append(trial)
     return [trial["id"] for trial in front]
+
+
+def best_small_trial(shown: dict[str, Any]) -> dict[str, Any] | None:
+    """The best of the Pareto front that is far quicker and smaller than the delivered model."""
+    best = shown["best"]
+    front = [trial for trial in shown["trials"] if trial["id"] in shown["pareto"]]
+    small = [t for t in front if _FAR * t["latency_ms"] < best["latency_ms"] and t["params"] < best["params"]]
+    return max(small, key=lambda trial: trial["score"], default=None) if best["latency_ms"] > _QUICK_MS else None
 
 
 def overview(store: Store, status: str | None = None) -> dict[str, Any]:

@@ -26,6 +26,7 @@ _CSV_COLUMNS = (
     "parent",
     "architecture",
     "error",
+    "size_mb",
 )
 Plots = dict[str, tuple[Any, ...]]  # by name: a function of `figures`, and its arguments
 
@@ -103,7 +104,8 @@ def write_report(store: Store, status: str | None = None) -> Path:
     write_atomically(store.folder / "trials.csv", table.getvalue())
 
     pages = Environment(loader=PackageLoader("convsmith.report", "."), autoescape=True, undefined=StrictUndefined)
-    pages.filters |= {f.__name__: f for f in (wording.percent, wording.interval, wording.short_count, wording.duration)}
+    filters = "percent", "interval", "short_count", "duration", "megabytes", "file_size"
+    pages.filters |= {name: getattr(wording, name) for name in filters}
     command, settings = analysis.repeat_command(config, store.get("data"), private)
     page = pages.get_template("page.html").render(
         parts,

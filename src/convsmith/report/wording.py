@@ -18,6 +18,17 @@ def short_count(count: int) -> str:
     return f"{count / 1e6:.3g} M" if count >= 999_500 else f"{count / 1e3:.3g} k" if count >= 1000 else str(count)
 
 
+def megabytes(size_mb: float) -> str:
+    return f"{size_mb:.3g} MB" if size_mb < 1000 else f"{size_mb:,.0f} MB"
+
+
+def file_size(best: dict[str, Any]) -> str:
+    """Format 1 didn't store it, and was always in float32."""
+    if "size_mb" not in best:
+        return f"about {megabytes(4 * best['params'] / 1e6)}"
+    return megabytes(best["size_mb"]) + " in int8" * best["int8"]
+
+
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     if minutes >= 60:
@@ -90,7 +101,8 @@ def result_lines(best: dict[str, Any] | None) -> list[tuple[str, str]]:
     if not best["test"]:
         scores.append(("", "there is no test split, and these images chose the model, so expect less on new ones"))
     scores += [("Warning", text) for text in best.get("caveats", ())]
-    size = f"{short_count(best['params'])} parameters, {best['latency_ms']:.3g} ms an image on one thread"
+    size = f"{short_count(best['params'])} parameters, {file_size(best)}, "
+    size += f"{best['latency_ms']:.3g} ms an image on one thread"
     members = Counter(map(str, Architecture.parse(best["architecture"]).members))
     size += f", as the average of {members.total()} networks" * (members.total() > 1)
     return [*scores, ("Model", size), *(("", f"{n} x " * (n > 1) + text) for text, n in members.items())]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,16 @@ def open_session(model: Path | bytes, threads: int) -> Any:
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
+def latency_of(session: Any, image: np.ndarray, seconds: float = 0.2) -> float:
+    """The median time of a batch, in seconds."""
+    times: list[float] = []
+    while not times or (sum(times) < seconds and len(times) < 1000 * seconds):
+        start = time.perf_counter()
+        session.run(None, {"images": image})
+        times.append(time.perf_counter() - start)
+    return float(np.median(times))
+
+
 class Model:
     """An exported `model/` folder."""
 
@@ -50,6 +61,11 @@ class Model:
     def run_rows(self, pixels: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """The same for any number of an array's rows, a batch at a time."""
         return np.concatenate([self.run(pixels[part]) for part in np.array_split(rows, -(-len(rows) // self.batch))])
+
+    def latency(self) -> float:
+        """Seconds for one image that is already decoded."""
+        layout = self.layout
+        return latency_of(self._session, np.ones((1, layout.height, layout.width, layout.channels), np.float32), 2)
 
     def label(self, probabilities: np.ndarray) -> str:
         """The class that serves the model's metric. Under any but accuracy, a rare one needn't be the likeliest."""
@@ -76,6 +92,9 @@ def main(paths: list[str]) -> int:
     if not paths:
         print(__doc__, file=sys.stderr)
         return 2
+    if paths == ["--time"]:
+        print(f"{1000 * Model(Path(__file__).parent, threads=1).latency():.3g} ms an image on one thread")
+        return 0
     model, status = Model(Path(__file__).parent), 0
     try:
         for path, answer in zip(paths, model.each(paths), strict=True):

@@ -6,6 +6,8 @@ from importlib.resources import files
 _MODULES = ("pixels", "medical", "tiff", "files", "loading", "levels", "model")  # each after those that it uses
 _HEAD = '''"""Predict with an exported convsmith model: `python model.py IMAGE...`, or `Model(folder)` from Python.
 
+`python model.py --time` measures its latency on this machine.
+
 Needs numpy, pillow and onnxruntime. A file that needs another library, such as DICOM, names it.
 convsmith reads its training images with this same code.
 """

@@ -2,11 +2,20 @@
 
 from convsmith.spaces.networks import NetworkSpace
 from convsmith.spaces.papers import BayesPaperSpace, MetaQnnSpace, QPaperSpace
-from convsmith.spaces.staged import CellSpace, DenseSpace, ModernSpace, ParallelSpace, RecurrentSpace, ResidualSpace
+from convsmith.spaces.staged import (
+    CellSpace,
+    DenseSpace,
+    DepthwiseSpace,
+    ModernSpace,
+    ParallelSpace,
+    RecurrentSpace,
+    ResidualSpace,
+)
 
 FROM_SCRATCH: dict[str, type[NetworkSpace]] = {
     "modern": ModernSpace,
     "residual": ResidualSpace,
+    "depthwise": DepthwiseSpace,
     "dense": DenseSpace,
     "parallel": ParallelSpace,
     "recurrent": RecurrentSpace,
@@ -15,4 +24,6 @@ FROM_SCRATCH: dict[str, type[NetworkSpace]] = {
     "metaqnn": MetaQnnSpace,
     "bayespaper": BayesPaperSpace,
 }
-SPACE_NAMES = ("auto", "pretrained", *FROM_SCRATCH)
+ONLY_BACKBONES = ("pretrained", "subnetwork")
+WITH_BACKBONES = ("auto", *ONLY_BACKBONES)
+SPACE_NAMES = (*WITH_BACKBONES, *FROM_SCRATCH)

@@ -18,6 +18,11 @@ def backbone_layers(shape: Shape, name: str, depth: int, side: int) -> Chain:
     return (*resize_to(shape, side, backbone.patch or 1, backbone.smallest_side), Pretrained(name, depth))
 
 
+def strongest_start(problem: Problem) -> Candidate:
+    space = PretrainedSpace(problem, list(DEFAULTS))
+    return space.complete(space.starts()[0]).candidate
+
+
 class PretrainedSpace(NetworkSpace):
     """Backbone, cut depth, resolution, and how much of it is trained."""
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from convsmith.core import layers as L
-from convsmith.core.architecture import round_width
+from convsmith.core.layers import round_width
 from convsmith.spaces.base import Choose
 from convsmith.spaces.networks import Candidate, NetworkSpace, resize_to, side_of
 
@@ -73,6 +73,13 @@ class ResidualSpace(ModernSpace):
         bottleneck = (L.Unit(narrow, 1), L.Unit(narrow, 3), L.Unit(filters, 1))
         units = (L.Unit(filters, 3),) * 2 if choose(f"block{stage}", ("basic", "bottleneck")) == "basic" else bottleneck
         blocks: list[L.Layer] = [L.Residual((units,))]
+        return blocks * int(choose(f"depth{stage}", (1, 2, 3)))
+
+
+class DepthwiseSpace(ModernSpace):
+    def body(self, choose: Choose, stage: int, filters: int) -> list[L.Layer]:
+        wide = L.Unit(round_width(filters * choose(f"expansion{stage}", (2, 4))), 1)
+        blocks: list[L.Layer] = [L.Residual(((wide, L.Separable(filters, choose(f"kernel{stage}", (3, 5)))),))]
         return blocks * int(choose(f"depth{stage}", (1, 2, 3)))
 
 

@@ -59,6 +59,12 @@ class Strategy(ABC):
 
         It also gives up once `worthwhile` has refused every start and `patience` other candidates.
         """
+        return next(self.proposals(progress, worthwhile, patience), None)
+
+    def proposals(
+        self, progress: float, worthwhile: Callable[[Any], bool] | None = None, patience: int = 1
+    ) -> Iterator[Proposal]:
+        """As `ask`, and then on down the same order of preference."""
         refused: set[Hashable] = set()
         rng = Random(f"{self.config.seed}/{len(self.proposed)}")
         repeats: list[int] = []
@@ -76,12 +82,12 @@ class Strategy(ABC):
                 if worthwhile and not worthwhile(point.candidate):
                     refused.add(point.candidate)
                     if len(refused - {start.candidate for start in self._starts}) >= patience:
-                        return None
+                        return
                     continue
                 proposal = Proposal(point, self.epsilon(progress), tuple(repeats))
                 self.register(proposal)
-                return proposal
-        return None
+                repeats.clear()
+                yield proposal
 
     def register(self, proposal: Proposal) -> None:
         """Note a proposal. A resumed run calls this in place of `ask`."""

@@ -21,6 +21,7 @@ class Device:
     holds_images = False  # in memory of its own, filled all at once
     captures_steps = False  # then the optimiser must keep its state and rates on the device
     fuses_layers = False  # see `fusing`
+    trains_depthwise_in_float32 = True  # bfloat16 is slower there
     start_up_steps = 0  # a training's first, whose time says nothing about the others'
     pixels_a_pass = 2**17  # in a batch that is only scored
     timing_side = 512  # of the matrices by which its speed is measured
@@ -70,6 +71,7 @@ class Cuda(Device):
     holds_images = True
     captures_steps = True
     fuses_layers = True
+    trains_depthwise_in_float32 = False
     start_up_steps = START_UP_STEPS
     pixels_a_pass = 2**21
     timing_side = 4096

@@ -64,8 +64,10 @@ class Images:
         return buffer.to(device(), non_blocking=True)
 
     def prepared(self, levels: Tensor) -> Tensor:
-        images = self._standardise(levels.float())
-        return self._resize(images) if self._resize else images
+        planes = levels.permute(0, 3, 1, 2)
+        if self._resize:
+            planes = self._resize(planes.to(torch.float32, memory_format=torch.contiguous_format))
+        return self._standardise(planes.float())
 
     def _make_room(self) -> None:
         size = (len(self._rows), *self.shape[1:], self.shape.channels)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from convsmith.core.recipe import Recipe
-from convsmith.modules.backbone import PretrainedBackbone
+from convsmith.modules.backbone import Inheriting
 from convsmith.training.hardware import device, hardware, number_type
 
 _MOMENTUM = 0.6
@@ -35,7 +35,7 @@ class Optimiser:
         self._momenta = [torch.zeros_like(weight) for weight in self._filters]
         self._quick = number_type(recipe.precision)
         pretrained = {
-            weight for part in network.modules() if isinstance(part, PretrainedBackbone) for weight in part.parameters()
+            weight for part in network.modules() if isinstance(part, Inheriting) for weight in part.parameters()
         }
         groups: dict[float, list[Tensor]] = {}
         for weight in weights:

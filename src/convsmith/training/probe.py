@@ -1,5 +1,6 @@
 """A frozen backbone: compute its features once, then fit only the head."""
 
+import copy
 import time
 from typing import NamedTuple
 
@@ -10,11 +11,14 @@ from torch import Tensor, nn
 
 from convsmith import metrics
 from convsmith.core.architecture import Architecture
+from convsmith.core.layers import Subnetwork
 from convsmith.core.recipe import Recipe
-from convsmith.core.work import Assignment, TrainingData, fewest_probe_images, head_fitting_macs
+from convsmith.core.work import Assignment, TrainingData, fewest_probe_images, head_fitting_macs, head_start_images
 from convsmith.modules.network import Network
+from convsmith.modules.subnetwork import SubnetworkBackbone
 from convsmith.training.hardware import device, hardware, number_type
 from convsmith.training.images import images_of
+from convsmith.training.inheriting import network_for
 
 _PENALTIES = (1.0, 0.1, 0.01)  # on the squared weights of standardised features, against the mean loss
 _MOST_FEATURE_VALUES = 2**26
@@ -30,12 +34,42 @@ class Probe(NamedTuple):
 
 def fit_probe(data: TrainingData, job: Assignment, deadline: float | None) -> Probe:
     fidelity = job.trial.fidelity
-    network = Network(Architecture.parse(job.trial.architecture), data.problem)
+    architecture = Architecture.parse(job.trial.architecture)
+    network = network_for(architecture, data)
+    # A sub-network's weights were fitted to the data, so they go with the head.
+    body = copy.deepcopy(network.state_dict()) if isinstance(architecture.backbone, Subnetwork) else {}
     order = reading_order(data, fidelity.val_images)
     order = order[: max(fewest_probe_images(data.problem.classes), round(fidelity.epochs * len(order)))]
     features = features_of(network, data, order, Recipe(**job.trial.recipe), deadline, job.pass_share)
     probe = fit_head(data, job, order[: len(features)], features)
-    return probe._replace(head={f"layers.{len(network.layers) - 1}.{name}": t for name, t in probe.head.items()})
+    return probe._replace(head=body | {f"layers.{len(network.layers) - 1}.{k}": t for k, t in probe.head.items()})
+
+
+def start_head(network: Network, data: TrainingData, train: np.ndarray, recipe: Recipe) -> None:
+    """Fit a sub-network's head before it is healed: a random one would push good features about (Kumar et al. 2022)."""
+    backbone, head = network.layers
+    order = reading_order(data, 0)
+    order = order[np.isin(order, train)][: head_start_images(data.problem.classes)]
+    features = features_of(copy.deepcopy(network), data, order, recipe, None)
+    centre, spread = standardising(features)
+    labels = torch.from_numpy(data.labels[order]).to(features.device)
+    fitted = _logistic((features - centre) / spread, labels, _class_weights(data, labels, recipe.balance), 0.1, None)
+    values = {"running_mean": centre, "running_var": spread.square()}
+    backbone.norm.load_state_dict(values, strict=False)  # type: ignore[union-attr]
+    head.load_state_dict({"weight": fitted[:, :-1], "bias": fitted[:, -1]})
+
+
+def _class_weights(data: TrainingData, labels: Tensor, balance: float) -> Tensor:
+    """The images were read with rare classes first, so these weight them back to what the recipe asks for."""
+    counts = labels.bincount(minlength=data.problem.classes).clamp(min=1)
+    wanted = torch.from_numpy(np.bincount(data.labels, minlength=len(counts))).to(labels.device) ** (1 - balance)
+    return wanted.float() / counts
+
+
+def standardising(features: Tensor) -> tuple[Tensor, Tensor]:
+    """Each feature's centre and spread. One that hardly varies is mostly rounding, and isn't blown up."""
+    spread, centre = torch.std_mean(features, 0, correction=0)
+    return centre, spread + 0.1 * spread.mean() + 1e-8
 
 
 def fit_head(data: TrainingData, job: Assignment, order: np.ndarray, features: Tensor) -> Probe:
@@ -43,15 +77,11 @@ def fit_head(data: TrainingData, job: Assignment, order: np.ndarray, features: T
     balance, where = Recipe(**job.trial.recipe).balance, features.device
     labels = torch.from_numpy(data.labels[order]).to(where)
     held_out = torch.from_numpy(data.folds[order] == 0).to(where)
-    spread, centre = torch.std_mean(features[~held_out], 0, correction=0)
-    spread += 0.1 * spread.mean() + 1e-8  # a feature that hardly varies is mostly rounding
+    centre, spread = standardising(features[~held_out])
     features = (features - centre) / spread
 
     def fitted(rows: Tensor, penalty: float, start: Tensor | None) -> Tensor:
-        counts = labels[rows].bincount(minlength=data.problem.classes).clamp(min=1).float()
-        # The images were read with rare classes first, so weight them back to what the recipe asks for.
-        wanted = torch.from_numpy(np.bincount(data.labels, minlength=len(counts))).to(where) ** (1 - balance)
-        return _logistic(features[rows], labels[rows], wanted.float() / counts, penalty, start)
+        return _logistic(features[rows], labels[rows], _class_weights(data, labels[rows], balance), penalty, start)
 
     tried = []
     head = None
@@ -87,6 +117,9 @@ def features_of(
     pass_share: float = 1.0,
 ) -> Tensor:
     precision = number_type(recipe.precision)
+    for module in network.layers:
+        if isinstance(module, SubnetworkBackbone):
+            module.fold()
     body: nn.Module = network.layers[:-1].to(device(), precision, True, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
     images = images_of(data, network.shape)
     batch = max(1, int(pass_share * hardware().feature_batch(network.shape.area)))

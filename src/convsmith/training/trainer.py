@@ -15,17 +15,20 @@ from torch import Tensor, nn
 
 from convsmith import metrics
 from convsmith.core.architecture import Architecture
+from convsmith.core.layers import Subnetwork
 from convsmith.core.recipe import Recipe
 from convsmith.core.work import Assignment, TrainingData
-from convsmith.modules.backbone import PretrainedBackbone
+from convsmith.modules.backbone import Inheriting
 from convsmith.modules.basic import Whitening
-from convsmith.modules.network import Network, to_bytes
+from convsmith.modules.network import to_bytes
 from convsmith.training import fusing
 from convsmith.training.augment import augment
 from convsmith.training.distilling import DistillationHead
 from convsmith.training.hardware import autocast, device, hardware, number_type
 from convsmith.training.images import images_of
+from convsmith.training.inheriting import network_for
 from convsmith.training.optimisers import Optimiser
+from convsmith.training.probe import start_head
 from convsmith.training.sampling import batches
 from convsmith.training.scoring import logits_of
 
@@ -52,12 +55,15 @@ class Progress:
     best_score: float = -1.0
     best_epoch: int = 0
     cut_short: bool = False
+    views_dropped: bool = False
 
 
 class Trainer:
     def __init__(self, data: TrainingData, job: Assignment, train: np.ndarray, val: np.ndarray) -> None:
         self.data, self.job, self.train, self.val = data, job, train, val
         self.recipe, self.fidelity = Recipe(**job.trial.recipe), job.trial.fidelity
+        if hardware().trains_depthwise_in_float32 and Architecture.parse(job.trial.architecture).is_depthwise:
+            self.recipe = self.recipe.model_copy(update={"precision": "float32"})
         self.batch = max(2, min(self.recipe.batch, len(train)))
         self.steps = max(self.fidelity.least_steps, math.ceil(self.fidelity.epochs * len(train) / self.batch))
         self.progress = Progress()
@@ -73,7 +79,7 @@ class Trainer:
     def _begin(self) -> None:
         torch.manual_seed(self.job.seed + self.progress.restarts)
         architecture = Architecture.parse(self.job.trial.architecture)
-        network = self.network = Network(architecture, self.data.problem)
+        network = self.network = network_for(architecture, self.data)
         self._distillation = (
             DistillationHead(network, architecture, self.data, self.job.teacher_features)
             if self.job.teacher_features
@@ -83,7 +89,7 @@ class Trainer:
         trained.to(device(), non_blocking=True, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.images = images_of(self.data, network.shape)
         for module in network.modules():
-            if isinstance(module, PretrainedBackbone):
+            if isinstance(module, Inheriting):
                 module.unfreeze(self.recipe.unfreeze)
             elif isinstance(module, Whitening):
                 sample = self.train[: max(8, 2**17 // network.shape.area)]
@@ -92,6 +98,8 @@ class Trainer:
                 xavier(module)
         if self.job.weights and not self.progress.restarts:
             network.load_state_dict(load(self.job.weights))
+        elif isinstance(architecture.layers[-2:][0], Subnetwork) and not self.job.checkpoint:
+            start_head(network, self.data, self.train, self.recipe)
         self._optimiser = Optimiser(trained, self.recipe)
 
     def _stepper(self, calm: bool) -> Callable[[Tensor], None]:
@@ -220,11 +228,20 @@ class Trainer:
         return bool(min(loss for _, loss in now.curve[-3:]) > -0.998 * targets @ np.log(targets))
 
     def score_validation(self) -> np.ndarray:
-        views, share = self.job.trial.test_time_flips, self.job.pass_share
-        logits = logits_of(self.network, self.images, self.val, self.recipe.precision, views, pass_share=share)
+        """With the mirrored views, if they earn their latency."""
+        job, labels = self.job, self.data.labels[self.val]
+        views = [
+            logits_of(self.network, self.images, self.val, self.recipe.precision, [view], pass_share=job.pass_share)
+            for view in job.trial.test_time_flips
+        ]
+        logits: np.ndarray = np.mean(views, 0)
         if not np.isfinite(logits).all():
             raise DivergedError("its outputs aren't finite")
-        return logits
+        if len(views) > 1:
+            losses = [metrics.calibrated_losses(own, labels, job.metric) for own in (views[0], logits)]
+            latency = job.trial.latency_ms / 1000
+            self.progress.views_dropped = not metrics.earns_its_latency(*losses, latency, len(views) * latency)  # type: ignore[arg-type, call-arg]
+        return views[0] if self.progress.views_dropped else logits
 
     def _validation_score(self, metric: str | None = None) -> float:
         probabilities = metrics.softmax(self.score_validation())

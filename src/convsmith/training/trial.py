@@ -28,7 +28,7 @@ _SYMMETRY_IMAGES = 400
 
 
 def run_trial(data: TrainingData, job: Assignment) -> Outcome:
-    with _named_faults():
+    with named_faults():
         deadline = _set_up(data, job)
         began = time.monotonic()
         outcome = (_train if FAMILIES[job.trial.family].iterative else _probe)(data, job, deadline)
@@ -37,14 +37,14 @@ def run_trial(data: TrainingData, job: Assignment) -> Outcome:
 
 def teach(data: TrainingData, job: Assignment) -> tuple[Result, TeacherFeatures]:
     """How well a frozen backbone does, and what it sees in each image."""
-    with _named_faults():
+    with named_faults():
         probe = fit_probe(data, job, _set_up(data, job))
         features = principal_components(probe.features, torch.from_numpy(data.folds[probe.indices] > 0))
-    return _scored(probe.logits, data.labels[: len(probe.logits)], job), TeacherFeatures(probe.indices, features)
+    return scored(probe.logits, data.labels[: len(probe.logits)], job), TeacherFeatures(probe.indices, features)
 
 
 @contextmanager
-def _named_faults() -> Iterator[None]:
+def named_faults() -> Iterator[None]:
     """Tell the faults after which a worker must be replaced from those of one candidate."""
     try:
         yield
@@ -70,7 +70,7 @@ def _set_up(data: TrainingData, job: Assignment) -> float | None:
     return fidelity.seconds + min(time.monotonic(), began + job.spare_seconds)
 
 
-def _scored(logits: np.ndarray, labels: np.ndarray, job: Assignment) -> Result:
+def scored(logits: np.ndarray, labels: np.ndarray, job: Assignment) -> Result:
     score = metrics.score(metrics.softmax(logits.astype(np.float64)), labels, job.metric)
     merit = metrics.merit(logits, labels, job.metric) if job.smooth_score else score
     return Result("done", score, merit - job.complexity_penalty, len(labels))
@@ -83,7 +83,7 @@ def _sets_record(result: Result, job: Assignment) -> bool:
 def _probe(data: TrainingData, job: Assignment, deadline: float | None) -> Outcome:
     began = time.monotonic()
     head, logits, indices, _ = fit_probe(data, job, deadline)
-    result = _scored(logits, data.labels[: len(logits)], job)
+    result = scored(logits, data.labels[: len(logits)], job)
     result = replace(result, images=len(indices), images_per_second=len(indices) / (time.monotonic() - began))
     return Outcome(result, logits, to_bytes(head) if _sets_record(result, job) else None)
 
@@ -103,8 +103,9 @@ def _train(data: TrainingData, job: Assignment, deadline: float | None) -> Outco
         all_indices.append(val)
     progress, logits = trainer.progress, all_logits[-1]
     result = replace(
-        _scored(np.concatenate(all_logits), data.labels[np.concatenate(all_indices)], job),
+        scored(np.concatenate(all_logits), data.labels[np.concatenate(all_indices)], job),
         state="stopped" if progress.cut_short else "done",
+        views_dropped=progress.views_dropped,
         images=progress.step * trainer.batch,
         images_per_second=(progress.step - progress.untimed_steps) * trainer.batch / progress.seconds,
         curve=progress.curve[:: max(1, len(progress.curve) // 20)],

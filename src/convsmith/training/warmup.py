@@ -16,6 +16,7 @@ from convsmith.core.recipe import Recipe
 from convsmith.core.trial import Fidelity, Trial
 from convsmith.core.work import Assignment, DeviceError, Machine, Problem, TrainingData
 from convsmith.modules.network import Network
+from convsmith.runtime.model import open_session
 from convsmith.training.hardware import autocast, device, hardware, number_type
 from convsmith.training.images import forget_images
 from convsmith.training.trial import run_trial
@@ -37,7 +38,7 @@ def warm_up(kind: str, with_timm: bool, threads: int, precision: str = "auto", w
     if with_timm:
         import timm  # noqa: F401
 
-    side, exact = hardware().timing_side, torch.randn(512, 512)
+    side = hardware().timing_side
     quick = torch.randn(side, side, device=device(), dtype=number_type(precision))
     images_per_second = (_trial_speed if hardware().captures_steps else _gradient_speed)(precision)
     return Machine(
@@ -45,7 +46,7 @@ def warm_up(kind: str, with_timm: bool, threads: int, precision: str = "auto", w
         cards=hardware().cards(),
         training_macs=images_per_second * Architecture.parse(_REFERENCE).cost(_PROBLEM.shape).macs,
         inference_macs=side**3 / _seconds(lambda: quick @ quick),
-        export_macs=512**3 / _seconds(lambda: exact @ exact) / threads,
+        export_macs=_export_macs(),
         python_slowness=min(max(_seconds(_python_work) / _REFERENCE_PYTHON_SECONDS, 0.7), 4.0),
         workers_a_card=workers_a_card,
     )
@@ -59,6 +60,16 @@ def _seconds(work: Callable[[], object]) -> float:
         hardware().synchronise()
         times.append(time.perf_counter() - start)
     return min(times)
+
+
+def _export_macs() -> float:
+    """In ONNX Runtime itself: on some processors it is three times as fast as torch's float32."""
+    from onnx import parser
+
+    text = '<ir_version: 8, opset_import: ["" : 18]> g (float[512, 512] x) => (float[512, 512] y) {y = MatMul(x, x)}'
+    session = open_session(parser.parse_model(text).SerializeToString(), threads=1)
+    ones = np.ones((512, 512), np.float32)
+    return 512**3 / _seconds(lambda: session.run(None, {"x": ones}))
 
 
 def _python_work() -> None:

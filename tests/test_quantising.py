@@ -1,0 +1,77 @@
+"""int8, the size limit, and what a model must earn to be slower."""
+
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+from scipy.special import expit
+from support import QUICK, labelled
+
+import convsmith
+from convsmith import metrics
+from convsmith.core.config import size_in_bytes
+from convsmith.core.errors import InputError
+from convsmith.data.dataset import Dataset
+from convsmith.export.quantising import quantise
+from convsmith.runtime.model import open_session
+
+
+def test_sizes_are_read_as_people_write_them():
+    sizes = ["250KB", "2 MB", "1.5mb", "1MiB", "3g", 4096]
+    assert list(map(size_in_bytes, sizes)) == [250_000, 2 * 10**6, 1_500_000, 2**20, 3 * 10**9, 4096]
+    for wrong in ("0MB", "-1", "2ms", "MB", ""):
+        with pytest.raises(InputError, match="not a size"):
+            size_in_bytes(wrong)
+
+
+def test_a_quantised_token_does_not_depend_on_the_others_in_its_batch(tmp_path):
+    rng = np.random.default_rng(0)
+    weights, tokens = rng.normal(size=(128, 160)).astype(np.float32), rng.normal(size=(2, 3, 128)).astype(np.float32)
+    tokens[1] *= 1000
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["" : 18]> g (float[N, 3, 128] x) => (float[N, 3, 160] y) {y = MatMul(x, w)}'
+    )
+    model.graph.node[0].name = "product"
+    model.graph.initializer.append(numpy_helper.from_array(weights, "w"))
+    onnx.save(model, exact := tmp_path / "exact.onnx")
+    quantise(exact, small := tmp_path / "small.onnx", tokens, transformer=True)
+    together, alone = (open_session(small, 1).run(None, {"x": x})[0] for x in (tokens, tokens[:1]))
+    np.testing.assert_allclose(together[:1], alone, rtol=1e-6)
+    assert ((together - tokens @ weights).std((1, 2)) < 0.03 * (tokens @ weights).std((1, 2))).all()
+    assert small.stat().st_size < exact.stat().st_size / 3
+
+
+def test_a_size_that_only_int8_meets_is_met_and_that_file_is_the_one_scored(tmp_path):
+    images, labels = labelled(40)
+    network = "Unit(32,3,1,2) Unit(64,3,1,2) Unit(64,3) GlobalAvg Softmax(2)"  # 56,000 parameters
+    options = QUICK | {"trials": 1, "max_size": "100KB", "progress": False}
+    run = convsmith.search((images, labels), tmp_path, architecture=network, **options)
+    assert run.best["int8"] and run.best["test"]["accuracy"] == 1
+    estimate, real = run.show()["trials"][-1]["size_mb"], (tmp_path / "model/model.onnx").stat().st_size / 1e6
+    assert run.best["size_mb"] == real <= estimate <= min(0.1, 1.3 * real)
+    with np.load(tmp_path / "predictions.npz") as saved:
+        rows = Dataset.load(tmp_path / "data").pixels[saved["rows"]]
+        np.testing.assert_allclose(saved["probabilities"], run.predict_proba(rows), atol=1e-6)
+    timed = subprocess.check_output([sys.executable, tmp_path / "model/model.py", "--time"], text=True)
+    assert float(timed.removesuffix(" ms an image on one thread\n")) > 0
+
+
+def test_the_harm_of_noise_is_the_rise_in_the_loss():
+    logits, labels = np.array([[1.0, 0], [0, 1]]), np.array([0, 1])
+    plain, noisy = expit(-1) ** 2, (expit(-3) ** 2 + expit(1) ** 2) / 2
+    harm = metrics.harm_of_noise(np.array([[2.0, 0]]), logits, labels, "accuracy")
+    assert harm == pytest.approx((noisy - plain) / (plain + 0.005))
+    assert metrics.harm_of_noise(np.array([[3.0, 3]]), logits, labels, "accuracy") == pytest.approx(0)
+
+
+@pytest.mark.parametrize(
+    ("gain", "quick", "slow", "kept"),
+    [(0.03, 0.1, 0.22, False), (0.07, 0.1, 0.22, True), (0.07, 0.1, 0.46, False), (-0.01, 0.0005, 0.001, True)],
+)
+def test_twice_the_latency_must_remove_a_twentieth_of_the_loss_unless_nobody_would_notice(gain, quick, slow, kept):
+    before = np.full(100, 0.002)
+    after = before * (1 - gain) + np.resize([0.001, -0.001], 100)
+    assert metrics.earns_its_latency(before, after, quick, slow) == kept
