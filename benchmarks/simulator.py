@@ -70,6 +70,7 @@ class Simulation:
     options: dict
     now: float = 0.0
     running: dict = field(default_factory=dict)
+    latencies: dict = field(default_factory=dict)  # of untrained files
     true_logits: dict = field(default_factory=dict)
 
     def __post_init__(self):
@@ -182,12 +183,17 @@ class Simulation:
 
     def _perform(self, task):
         name, slowness = task.function.partition(":")[2], self.machine.python_slowness
-        if name == "time_architecture":
-            text, _, int8_too = task.arguments
-            forms = [Footprint(self.latency(text) / speed_up, 0, speed_up > 1) for speed_up in (1, INT8_SPEED_UP)]
-            return slowness * (1 if Architecture.parse(text).backbone else 0.2), forms[: 1 + int8_too]
-        if name == "time_file":
-            return 0.1, self.written / (1 if task.arguments[0].stat().st_size else INT8_SPEED_UP)
+        if name == "write_untrained":
+            text, _, exact, small = task.arguments
+            self.latencies |= {exact: self.latency(text), small: self.latency(text) / INT8_SPEED_UP}
+            return slowness * (1 if Architecture.parse(text).backbone else 0.2), None
+        if name == "time_files":
+            files, _, hoped, patience = task.arguments
+            times = [
+                self.latencies.get(file) or self.written / (1 if file.stat().st_size else INT8_SPEED_UP)
+                for file in files
+            ]
+            return patience if min(times) > hoped else 0.12 * len(files), times
         if name == "quantised_copy":
             task.arguments[2].touch()
             noise = self.rng.normal(0, self.world.int8_noise, (20, self.data.problem.classes))

@@ -16,7 +16,7 @@ from support import QUICK, class_folders, labelled, save
 
 import convsmith
 from convsmith.core.layers import Dense
-from convsmith.core.work import Footprint, Machine
+from convsmith.core.work import Machine
 from convsmith.engine.exporting import Exporter
 from convsmith.engine.resources import Resources
 
@@ -104,14 +104,15 @@ def test_a_rare_class_is_learned_from_16_bit_levels_within_a_size_limit(tmp_path
 
 def on_a_machine(monkeypatch, macs_a_second, slowdown_once_written=1):
     """Replaces the timer by a count of multiply-adds."""
-    calls, written = Exporter._calls, []
+    calls, written, untrained = Exporter._calls, [], {}
 
     def timed(exporter, stage, function, arguments):
-        if function == "latency:time_architecture":
-            costs = (convsmith.Architecture.parse(text).cost(problem.shape) for text, problem, _ in arguments)
-            return [[Footprint(cost.macs / macs_a_second, 0)] for cost in costs]
-        if function == "latency:time_file":
-            return [written[-1]]
+        if function == "latency:write_untrained":
+            for text, problem, file, _ in arguments:
+                untrained[file] = convsmith.Architecture.parse(text).cost(problem.shape).macs / macs_a_second
+            return [None] * len(arguments)
+        if function == "latency:time_files":
+            return [[untrained.get(file) or written[-1] for file in arguments[0][0]]]
         (footprint,) = calls(exporter, stage, function, arguments)
         written.append(slowdown_once_written * arguments[0][1][0].trial.macs / macs_a_second)
         return [replace(footprint, latency=written[-1])]

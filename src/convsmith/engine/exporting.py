@@ -1,6 +1,7 @@
 """What the coordinator asks of its exporting workers: write a model, quantise it, and time one."""
 
 import json
+import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,7 +24,8 @@ from convsmith.workers.pool import WorkerPool
 from convsmith.workers.tasks import Task, TaskError, WorkerLostError
 
 LATENCY_FACTORS = "latency_factors"  # the store's fact
-_TIMINGS = 12  # of a written model, before it counts as too slow: the machine may have been busy
+# Seconds of further timing before a network counts as too slow. A written one gets more, since replacing it costs more.
+_PATIENCE, _PATIENCE_ONCE_WRITTEN = 1.0, 3.0
 _WORTH_TIMING = 3  # times the limit, by the estimate
 
 
@@ -74,10 +76,11 @@ class Exporter:
                 copy.replace(file)
                 _note_int8(folder / "model.json")
             copy.unlink(missing_ok=True)
-        for _ in range(_TIMINGS - 1):
-            if forms[-1].latency > (context.config.max_latency or np.inf):
-                again = self._call("export", "latency:time_file", file, context.data.problem)
-                forms[-1] = replace(forms[-1], latency=min(forms[-1].latency, again))
+        if forms[-1].latency > (most := context.config.max_latency or np.inf):
+            again = self._call(
+                "export", "latency:time_files", [file], context.data.problem, most, _PATIENCE_ONCE_WRITTEN
+            )
+            forms[-1] = replace(forms[-1], latency=min(forms[-1].latency, *again))
         if not self._meets_limits(written := forms[-1]):
             self._correct(slowest, forms)
             limit = "--max-size" if written.size > (context.config.max_size or np.inf) else "--max-latency"
@@ -92,10 +95,20 @@ class Exporter:
 
     def measure(self, architectures: Sequence[Architecture], stage: str) -> None:
         """Time them untrained, and correct the estimates for all of their kinds."""
-        context = self.context
-        arguments = [(str(one), context.data.problem, context.footprints.can_quantise(one)) for one in architectures]
-        for pair in zip(architectures, self._calls(stage, "latency:time_architecture", arguments), strict=True):
-            self._correct(*pair)
+        context, problem = self.context, self.context.data.problem
+        with tempfile.TemporaryDirectory() as folder:
+            files = {
+                (one, int8): Path(folder, f"{place}-{int8}.onnx")
+                for place, one in enumerate(architectures)
+                for int8 in sorted({False, context.footprints.can_quantise(one)})
+            }
+            writing = [(str(one), problem, files[one, False], files.get((one, True))) for one in architectures]
+            self._calls(stage, "latency:write_untrained", writing)
+            # Only now, or one core's work would slow the other's.
+            arguments = list(files.values()), problem, context.config.max_latency, _PATIENCE
+            latencies = self._call(stage, "latency:time_files", *arguments) if files else []
+        for (one, int8), latency in zip(files, latencies, strict=True):
+            self._correct(one, [Footprint(latency, 0, int8)])  # the two exporters' sizes differ
 
     def _correct(self, architecture: Architecture, forms: Iterable[Footprint]) -> None:
         for form in forms:

@@ -71,7 +71,7 @@ class FinishStage:
         return max(counts, default=1)
 
     def _lane_counts(self) -> list[int]:
-        most = 1 if self.context.limited else min(self.context.workers, self.most)
+        most = min(self.context.workers, self.most)
         return sorted({most, *(2**power for power in range(most.bit_length()))})
 
     def _delivery(self, members: Sequence[Trial]) -> float:
@@ -92,7 +92,7 @@ class FinishStage:
         members = [*self.delivered, *(trial for trial in own if trial.result.state != "failed")]
         if len(own) >= self.most:
             return []
-        timed: set[str] = set()
+        timed, tries = set[str](), 0
         while True:
             finisher = Finisher(Standings(context, self.dispatcher.history), self.grow, self._distilled)
             seconds = self._seconds() - (0 if context.limited else self._delivery(members))
@@ -107,10 +107,14 @@ class FinishStage:
             added = self._members(finisher, plan, started) if plan else [finisher.quickest(self.finalists, seconds)]
             if plan is None and self._adds_nothing(added[0]):
                 return []
-            if context.config.max_latency and added[0].architecture not in timed and len(timed) < self.timings:
-                timed.add(added[0].architecture)  # a hard limit can't rest on an estimate
-                self.exporter.measure([candidate_of(added[0]).architecture], "finish")
-            elif not self._begins_distilling(added[0]):
+            untimed = dict.fromkeys(
+                candidate_of(trial).architecture for trial in added if trial.architecture not in timed
+            )
+            # A hard limit can't rest on an estimate. But beside a running member, a timing would be too high.
+            if context.config.max_latency and untimed and not running and (tries := tries + 1) <= self.timings:
+                timed.update(map(str, untimed))
+                self.exporter.measure(list(untimed), "finish")
+            elif running or not self._begins_distilling(added[0]):
                 return added
 
     def _adds_nothing(self, member: Trial) -> bool:

@@ -56,8 +56,9 @@ class Session:
         explorer = Explorer(
             context, self.dispatcher, scheduler, strategy, lambda: Finisher(Standings(context, history), grow)
         )
+        screened = any(map(is_screened, history.trials.values()))
         if not store.get(self._key("find")):
-            if screened := any(map(is_screened, history.trials.values())):
+            if screened:
                 explorer.confirm()
             space = context.space(custom, screened)
             self._ended("find", explorer.find(space) if space else None)
@@ -67,7 +68,7 @@ class Session:
         if history.best is None:
             raise every_trial_failed(history)
         if not store.get(self._key("tune")):
-            self._ended("tune", explorer.tune())
+            self._ended("tune", "the best screened networks had been fitted" if screened else explorer.tune())
             store.set(**{self._key("tune"): True})
         most = plan.ensemble if context.timed else min(plan.ensemble, 2)  # no time has to be filled
         if plan.finish_epochs or not grow or (context.limited and not context.timed):

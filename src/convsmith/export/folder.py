@@ -15,7 +15,7 @@ from convsmith.core.architecture import Architecture
 from convsmith.core.backbones import BACKBONES, Backbone, register
 from convsmith.core.layers import Shape
 from convsmith.core.work import Footprint, Member, Problem, TrainingData
-from convsmith.export.latency import time_file, time_session
+from convsmith.export.latency import time_files, time_sessions
 from convsmith.export.onnx_file import write_onnx
 from convsmith.export.quantising import quantise
 from convsmith.modules.network import Network
@@ -56,7 +56,7 @@ def write_model(data: TrainingData, members: list[Member], about: dict[str, Any]
     session = open_session(folder / "model.onnx", threads=1)
     if not (gap := np.abs(session.run(None, {"images": sample})[0] - expected).max()) <= TOLERANCE:
         raise RuntimeError(f"the ONNX file's probabilities differ from PyTorch's by {gap:.2g}")
-    return Footprint(time_session(session, problem), (folder / "model.onnx").stat().st_size)
+    return Footprint(time_sessions([session], problem)[0], (folder / "model.onnx").stat().st_size)
 
 
 def quantised_copy(data: TrainingData, source: Path, target: Path, transformer: bool) -> tuple[Footprint, np.ndarray]:
@@ -71,7 +71,7 @@ def quantised_copy(data: TrainingData, source: Path, target: Path, transformer: 
         noise.append(after - before)
         if len(noise) >= _FEWEST_COMPARED and time.monotonic() > end:
             break
-    return Footprint(time_file(target, data.problem), target.stat().st_size, int8=True), np.array(noise)
+    return Footprint(time_files([target], data.problem)[0], target.stat().st_size, int8=True), np.array(noise)
 
 
 def _backbone_names(members: list[Member]) -> list[str]:

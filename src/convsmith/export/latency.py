@@ -1,7 +1,9 @@
 """Time one image on one thread of ONNX Runtime."""
 
-import tempfile
+import math
+import time
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +11,14 @@ import numpy as np
 import torch
 
 from convsmith.core.architecture import Architecture
-from convsmith.core.work import Footprint, Problem
+from convsmith.core.work import Problem
 from convsmith.export.onnx_file import OPSET
 from convsmith.export.quantising import quantise
 from convsmith.modules.network import Network
 from convsmith.modules.predictor import Predictor
 from convsmith.runtime.model import latency_of, open_session
+
+_ROUNDS, _ROUND_SECONDS = 4, 0.03
 
 
 def _noise_images(problem: Problem) -> np.ndarray:
@@ -22,36 +26,31 @@ def _noise_images(problem: Problem) -> np.ndarray:
     return np.random.default_rng(0).normal(problem.mean, problem.std, size).astype(np.float32)
 
 
-def time_file(model: Path, problem: Problem) -> float:
-    return time_session(open_session(model, threads=1), problem)
+def time_files(files: Sequence[Path], problem: Problem, hoped: float = math.inf, patience: float = 0) -> list[float]:
+    return time_sessions([open_session(file, threads=1) for file in files], problem, hoped, patience)
 
 
-def time_session(session: Any, problem: Problem) -> float:
-    return latency_of(session, _noise_images(problem))
+def time_sessions(sessions: list[Any], problem: Problem, hoped: float = math.inf, patience: float = 0) -> list[float]:
+    """Each one's lowest median over rounds in which they take turns, since a busy machine only ever adds time.
 
-
-def _least_time(model: Path, problem: Problem) -> float:
-    """Another worker's export may slow any one of the timings."""
-    session = open_session(model, threads=1)
-    return min(latency_of(session, _noise_images(problem), 0.04) for _ in range(5))
-
-
-def time_architecture(text: str, problem: Problem, int8_too: bool) -> list[Footprint]:
-    """Untrained, and traced by TorchScript, which takes a tenth as long as the real export for the same layers.
-
-    The sizes are left at 0, since the two exporters' graphs differ in that.
+    While all are slower than `hoped`, it goes on for up to `patience` seconds.
     """
+    image, lowest, rounds, end = _noise_images(problem), [math.inf] * len(sessions), 0, time.monotonic() + patience
+    while rounds < _ROUNDS or (min(lowest) > hoped and time.monotonic() < end):
+        lowest = [min(low, latency_of(one, image, _ROUND_SECONDS)) for low, one in zip(lowest, sessions, strict=True)]
+        rounds += 1
+    return lowest
+
+
+def write_untrained(text: str, problem: Problem, exact: Path, small: Path | None) -> None:
+    """In float32 and perhaps int8, to be timed. TorchScript's exporter takes a tenth as long as the real one."""
     architecture, images = Architecture.parse(text), _noise_images(problem)
     network = Network(architecture, problem, load_pretrained=False)
     predictor = Predictor(problem, [network], {"members": [{"scale": 1.0, "views": [[]]}]}).eval()
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"), torch.no_grad():
-        for weight in network.parameters():  # or equal ones would be merged, and run from the processor's cache
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        for weight in network.parameters():  # as after training, no two are equal, so none are merged
             weight.add_(torch.rand_like(weight), alpha=1e-3)
-        exact, small = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")
         example = (torch.from_numpy(images),)
         torch.onnx.export(predictor, example, exact, input_names=["images"], opset_version=OPSET, dynamo=False)
-        forms = [Footprint(_least_time(exact, problem), 0)]
-        if int8_too:
-            quantise(exact, small, images, architecture.is_transformer)
-            forms.append(Footprint(_least_time(small, problem), 0, int8=True))
-    return forms
+    if small:
+        quantise(exact, small, images, architecture.is_transformer)

@@ -6,13 +6,14 @@ from typing import Any
 from convsmith.core.architecture import Architecture
 from convsmith.core.backbones import BACKBONES
 from convsmith.core.config import Config
-from convsmith.core.work import Problem, head_start_images
+from convsmith.core.work import Machine, Problem, head_start_images
 from convsmith.families.base import Bounds, Features
 from convsmith.families.pretrained import FineTuned, Frozen, OnBackbone, backbone_of
 from convsmith.spaces.networks import Candidate, NetworkSpace
 from convsmith.spaces.subnetworks import SubnetworkSpace, resized, sides_for
 
 _HEALING = (("unfreeze", 0.7),)  # the first blocks take most of the time, and have least to learn
+_BLOCK_SECONDS = 6e-5  # for each image
 _DISTORTIONS = {"zoom": 0.3, "shift": 0.12, "contrast": 0.2, "rotate": 10.0, "calm": 0.15}
 
 
@@ -28,7 +29,9 @@ class _OnSubnetwork(OnBackbone):
         shape, body = bounds.problem.shape, found.architecture.layers[-2:]
         rungs = [found.architecture, *(Architecture((*resized(shape, side), *body)) for side in sides_for(shape))]
         rungs = sorted(dict.fromkeys(rungs), key=lambda rung: rung.cost(shape).macs)
+        # Further down than two steps, its score says little, so only a limit may take it there.
         allowed = list(filter(bounds.allow, rungs)) or rungs[:1]
+        allowed = allowed[max(min(rungs.index(found.architecture), len(allowed) - 1) - 2, 0) :]
         return [Candidate(rung, recipe) for rung in allowed for recipe in dict.fromkeys((_HEALING, found.recipe))]
 
     def features(self, candidate: Candidate, problem: Problem, images: float, distinct: int) -> Features:
@@ -46,7 +49,13 @@ class Inherited(_OnSubnetwork, Frozen):
 
 class Healed(_OnSubnetwork, FineTuned):
     name = "healed"
-    passes = 2.5
+    passes = 3.0
+
+    def images_per_second(self, architecture: Architecture, macs: int, machine: Machine) -> float:
+        """On a processor, the steps of so small a network are mostly the fixed cost of its layers."""
+        seconds = 1 / super().images_per_second(architecture, macs, machine)
+        fixed = 0 if machine.cards else _BLOCK_SECONDS * machine.python_slowness * backbone_of(architecture).depth
+        return 1 / (seconds + fixed)
 
     def preparation(self, problem: Problem, images: int) -> float:
         return min(head_start_images(problem.classes), images) / self.passes

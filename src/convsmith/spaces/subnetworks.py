@@ -64,13 +64,13 @@ class SubnetworkSpace(NetworkSpace):
         return cut(depths[max(bisect(depths, False, key=lambda depth: not self._fits(cut(depth).architecture)) - 1, 0)])
 
     def starts(self) -> Sequence[Mapping[str, Any]]:
-        """Each backbone at the highest resolution that leaves it whole, then without its last stage, then narrowed."""
+        """Each backbone at the highest resolution that leaves it whole, and then without its last stage."""
         starts = []
-        for whole, width in ((True, 8), (False, 8), (True, 4)):
+        for whole in (True, False):
             for name in self._backbones:
                 depth = BACKBONES[name].depths[-1] if whole else BACKBONES[name].strided_blocks[-1]
                 for side in reversed(sides_for(self.problem.shape)):
-                    start = {"backbone": name, f"{name}.resolution": side, f"{name}.cut": depth, "width": width}
+                    start = {"backbone": name, f"{name}.resolution": side, f"{name}.cut": depth}
                     architecture = self.complete(start).candidate.architecture
                     if self._fits(architecture) and architecture.layers[-2].depth == depth:  # type: ignore[attr-defined]
                         starts.append(start)
