@@ -25,7 +25,7 @@ from convsmith.workers.tasks import Task, TaskError, WorkerLostError
 
 LATENCY_FACTORS = "latency_factors"  # the store's fact
 # Seconds of further timing before a network counts as too slow. A written one gets more, since replacing it costs more.
-_PATIENCE, _PATIENCE_ONCE_WRITTEN = 1.0, 3.0
+_PATIENCE, _PATIENCE_ONCE_WRITTEN = 2.0, 4.0
 _WORTH_TIMING = 3  # times the limit, by the estimate
 
 
@@ -112,7 +112,7 @@ class Exporter:
 
     def _correct(self, architecture: Architecture, forms: Iterable[Footprint]) -> None:
         for form in forms:
-            self.context.footprints.correct(architecture, form)
+            self.context.footprints.correct(architecture, form, self.context.config.max_latency)
         self.dispatcher.history.store.set(**{LATENCY_FACTORS: self.context.footprints.factors})
 
     def measure_starts(self, spaces: Iterable[Space[Candidate]]) -> None:

@@ -1,5 +1,6 @@
 """An exported model's latency and size, before it exists. Measurements correct the estimates."""
 
+import math
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
@@ -76,10 +77,13 @@ class Footprints:
         size = weights + 4 * resizing + _GRAPH_BYTES * (2 + bool(resizing)) + _LAYER_BYTES[int8] * work.layers
         return round(size * self.factors.get(f"{_key(architecture, int8)} size", 1.0))
 
-    def correct(self, architecture: Architecture, measured: Footprint) -> None:
+    def correct(self, architecture: Architecture, measured: Footprint, limit: float | None) -> None:
+        """A later timing that is slower, but within the limit, more likely shows a busy machine than a wrong factor."""
         key, int8 = _key(architecture, measured.int8), measured.int8
-        self.factors[key] = 1.0
+        earlier, self.factors[key] = self.factors.get(key), 1.0
         self.factors[key] = _MARGIN * measured.latency / self.latency(architecture, int8)
+        if earlier is not None and (earlier == _REFUSED or measured.latency <= (limit or math.inf)):
+            self.factors[key] = min(earlier, self.factors[key])
         if (excess := measured.size / self.size(architecture, int8)) > 1:
             self.factors[f"{key} size"] = self.factors.get(f"{key} size", 1.0) * excess * 1.01
 

@@ -29,9 +29,9 @@ class _OnSubnetwork(OnBackbone):
         shape, body = bounds.problem.shape, found.architecture.layers[-2:]
         rungs = [found.architecture, *(Architecture((*resized(shape, side), *body)) for side in sides_for(shape))]
         rungs = sorted(dict.fromkeys(rungs), key=lambda rung: rung.cost(shape).macs)
-        # Further down than two steps, its score says little, so only a limit may take it there.
+        # Further down than one step, its score says little, so only a limit may take it there.
         allowed = list(filter(bounds.allow, rungs)) or rungs[:1]
-        allowed = allowed[max(min(rungs.index(found.architecture), len(allowed) - 1) - 2, 0) :]
+        allowed = allowed[max(min(rungs.index(found.architecture), len(allowed)) - 1, 0) :]
         return [Candidate(rung, recipe) for rung in allowed for recipe in dict.fromkeys((_HEALING, found.recipe))]
 
     def features(self, candidate: Candidate, problem: Problem, images: float, distinct: int) -> Features:
