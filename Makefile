@@ -11,6 +11,7 @@ test: .venv/.development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 $(BIN)/python:

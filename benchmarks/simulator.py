@@ -28,7 +28,6 @@ from convsmith.engine.rounds import Round
 from convsmith.store import Store
 from convsmith.strategies import strategy_named
 
-TEST_IMAGES = 4000  # on which a delivered model's true error is counted
 # Shares of the variance of a network's logits: an image's own difficulty, the family's blind spots, and the seed.
 NOISE = {"scratch": (0.7, 0.15, 0.15), "fine-tuned": (0.7, 0.15, 0.15), "frozen": (0.7, 0.15, 0.15)}
 INT8_SPEED_UP = 2.0
@@ -49,6 +48,7 @@ class World:
     test_images: int = 0
     written_slowdown: float = 1.0  # of the exported model, against the same network timed untrained
     int8_noise: float = 0.05  # in the logits
+    judged_on: int = 4000  # images, on which a delivered model's true error is counted
     seed: int = 0
 
 
@@ -83,7 +83,9 @@ class Simulation:
         self.val_images = min(max(classes, images // 7), 2000) if world.images else facts["val_images"]
         folds = np.r_[np.zeros(self.val_images, int), 1 + np.arange(images - self.val_images) % 4]
         self.data = TrainingData(Problem(self.shape, classes), "", np.arange(images), labels, folds)
-        self.labels = np.r_[labels[: self.val_images], self.rng.choice(labels, min(TEST_IMAGES, 400_000 // classes))]
+        self.labels = np.r_[
+            labels[: self.val_images], self.rng.choice(labels, min(world.judged_on, 400_000 // classes))
+        ]
         host = min(world.speed, 2)  # Python and ONNX Runtime run on the processor
         self.machine = Machine(
             "cuda" if world.card else "cpu",

@@ -303,7 +303,7 @@ class Meta(Card):
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-@pytest.mark.parametrize("space", [*FROM_SCRATCH, *DEFAULTS])
+@pytest.mark.parametrize("space", [*FROM_SCRATCH, *DEFAULTS, "healed"])
 def test_every_familys_step_runs_on_the_meta_device(use, data, monkeypatch, untrained_backbones, space, streamed):
     use(Meta())
     monkeypatch.setattr("convsmith.training.trainer.autocast", lambda _: nullcontext())
@@ -313,6 +313,11 @@ def test_every_familys_step_runs_on_the_meta_device(use, data, monkeypatch, untr
     if space in DEFAULTS:
         layers = backbone_layers(data.problem.shape, space, min(DEFAULTS[space].cuts), DEFAULTS[space].sides[0])
         architecture, recipe = Architecture((*layers, Softmax(2))), {"optimiser": "adamw", "unfreeze": 0.5}
+    elif space == "healed":
+        monkeypatch.setattr("convsmith.training.trainer.start_head", lambda *_: None)  # no part of the step
+        monkeypatch.setattr("convsmith.training.inheriting.fitting_images", lambda _: None)
+        architecture = Architecture.parse("Subnetwork(mobilenetv3_small,6,w88880,none,2,max) Softmax(2)")
+        recipe = {"optimiser": "adamw", "unfreeze": 0.7}
     else:
         architecture, recipe = FROM_SCRATCH[space](data.problem).complete({}, Random(1)).candidate.architecture, {}
     recipe |= dict.fromkeys(SYMMETRIES, True) | dict.fromkeys(("rotate", "zoom", "contrast", "noise", "cutout"), 0.1)

@@ -27,6 +27,7 @@ def case(seed):
         images=round(between(rng, 10 * classes, 100_000)),
         classes=classes,
         test_images=round(between(rng, 20, 2000)),
+        judged_on=10,
         seed=seed,
     )
     limit = rng.choice(

@@ -1,4 +1,5 @@
 from itertools import pairwise
+from dataclasses import replace
 from random import Random
 
 import cv2
@@ -83,6 +84,7 @@ def test_networks_of_every_space_train_and_export_at_odd_sizes(seed, name, tmp_p
         outcome = run_trial(data, Assignment(trial, seed, "accuracy"))
         (tmp_path / "weights").write_bytes(outcome.weights)
         about = {"classes": ["0", "1"], "preprocessing": vars(runtime.Layout(*size, 3))}
+        trial = replace(trial, result=outcome.result)  # it says whether the views stay
         write_model(data, [Member(trial, str(tmp_path / "weights"))], about, folder := tmp_path / f"model{attempt}")
         exported = runtime.Model(folder).run(images[data.rows[: len(outcome.logits)]])
         odds = np.exp(outcome.logits - outcome.logits.max(1, keepdims=True))
