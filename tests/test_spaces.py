@@ -1,5 +1,5 @@
-from itertools import pairwise
 from dataclasses import replace
+from itertools import pairwise
 from random import Random
 
 import cv2
