@@ -51,6 +51,14 @@ def bounds(**limits):
     return Bounds(Problem(SHAPE, 2), 1000, **limits)
 
 
+def test_a_handful_of_images_gets_no_wide_network():
+    space = ModernSpace(Problem(SHAPE, 2))
+    found = space.complete(space.starts()[0]).candidate
+    ladders = (FAMILIES["scratch"].ladder(found, replace(bounds(), images=images)) for images in (40, 1000))
+    few, many = (ladder[-1].architecture.cost(SHAPE).params for ladder in ladders)
+    assert few <= 90_000 and 200_000 < many <= 450_000
+
+
 @pytest.mark.parametrize(
     ("limit", "evenly", "capped"),
     [(400, [8, 24], [16, 16]), (800, [16, 32], [24, 24]), (1000, [16, 32], [24, 32]), (10**6, [32, 64], [32, 64])],

@@ -15,7 +15,8 @@ from convsmith.spaces.staged import ModernSpace
 from convsmith.spaces.tuning import Ranges
 
 _WIDTHS = (0.5, 1, 1.5, 2, 3, 4, 6)
-_PARAMS_AN_IMAGE, _PARAMS_ANYWAY = 250, 300_000  # few images can't fill a very wide network
+# Few images can't fill a very wide network. From 200 of them on, one of the usual size is always allowed.
+_PARAMS_AN_IMAGE, _USUAL_PARAMS, _ENOUGH_IMAGES = 250, 300_000, 200
 _LAYER_MACS = 1e5  # the fixed cost of a layer for each image, as multiply-adds
 
 
@@ -28,7 +29,8 @@ class Scratch(Family):
         return ModernSpace(bounds.problem)
 
     def ladder(self, found: Candidate, bounds: Bounds) -> list[Candidate]:
-        most_params, rungs = max(_PARAMS_ANYWAY, _PARAMS_AN_IMAGE * bounds.images), []
+        usual = _USUAL_PARAMS * min(bounds.images / _ENOUGH_IMAGES, 1)
+        most_params, rungs = max(usual, _PARAMS_AN_IMAGE * bounds.images), []
         for factor in _WIDTHS:
             wide = found.architecture.widened(factor)
             if not bounds.valid(wide):
