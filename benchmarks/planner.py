@@ -2,18 +2,20 @@
 
     python benchmarks/planner.py OUT.json [SEEDS]
 
-To measure another commit's planner, put its `src` on PYTHONPATH. Results are saved as they come, and not made twice.
+Results are saved as they come, and not made twice.
 """
 
 import json
 import sys
-from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 
 import numpy as np
+from priors import fit
 from recorded import SETS
 from simulator import World, simulate
+
+from convsmith.engine.forecast import PRIORS
 
 BUDGETS = (30, 120, 600)
 FIRST_SEED = 100  # the parameters were chosen on lower ones
@@ -21,12 +23,7 @@ JUDGED = [name for name in SETS if name != "mnist"]
 
 
 def leave_out(name):
-    if find_spec("convsmith.engine.forecast"):
-        from priors import fit
-
-        from convsmith.engine.forecast import PRIORS
-
-        PRIORS.update(fit([other for other in SETS if other != name], rounds=25))
+    PRIORS.update(fit([other for other in SETS if other != name], rounds=25))
 
 
 def main(path, seeds=8):

@@ -26,6 +26,7 @@ from convsmith.workers.tasks import Task, TaskError, WorkerLostError
 LATENCY_FACTORS = "latency_factors"  # the store's fact
 # Seconds of further timing before a network counts as too slow. A written one gets more, since replacing it costs more.
 _PATIENCE, _PATIENCE_ONCE_WRITTEN = 2.0, 4.0
+_LATENESS = 0.05  # of the budget, that int8 may cost when no limit needs it: half of what a run is allowed
 _WORTH_TIMING = 3  # times the limit, by the estimate
 
 
@@ -58,11 +59,13 @@ class Exporter:
         """In float32 if that meets the limits and earns its latency. `logits` are for the first validation images."""
         context, file = self.context, folder / "model.onnx"
         networks = [Architecture.parse(member.trial.architecture) for member in members]
+        began = self.dispatcher.clock()
         exact = self._call("export", "folder:write_model", context.data, members, about, folder)
         forms, slowest = [exact], max(networks, key=context.footprints.latency)
         quantisable = slowest.is_transformer or all(map(context.footprints.can_quantise, networks))
         needed = context.footprints.can_quantise(slowest) and not self._meets_limits(exact)
-        if quantisable and (needed or context.measured.worth_quantising(slowest)):
+        wanted = context.measured.worth_quantising(slowest) and self._has_time_to_quantise(exact, began)
+        if quantisable and (needed or wanted):
             copy = folder / "int8.onnx"
             small, noise = self._call(
                 "export", "folder:quantised_copy", context.data, file, copy, slowest.is_transformer
@@ -88,6 +91,14 @@ class Exporter:
                 f"the model takes {1000 * written.latency:.3g} ms and {written.size / 1e6:.3g} MB: over {limit}"
             )
         return written  # type: ignore[no-any-return]
+
+    def _has_time_to_quantise(self, exact: Footprint, began: float) -> bool:
+        """It takes about half as long as the export just did, and about halves the time of the test."""
+        costs, current, now = self.context.measured, self.dispatcher.round, self.dispatcher.clock()
+        if current.end is None or current.budget is None:
+            return True
+        quantising, testing = (now - began) / 2, exact.latency * costs.test_images / costs.cores
+        return quantising < testing / 2 or now + quantising + testing / 2 < current.end + _LATENESS * current.budget
 
     def _meets_limits(self, footprint: Footprint) -> bool:
         config = self.context.config

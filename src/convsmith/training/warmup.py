@@ -34,7 +34,9 @@ def warm_up(kind: str, with_timm: bool, threads: int, precision: str = "auto", w
         raise DeviceError(hardware().fault)
     workers_a_card = hardware().share(workers)
     torch.set_num_threads(threads)
+    slowness = [_python_slowness()]
     torch.optim.AdamW([torch.zeros(1)])  # the first optimiser imports much of torch
+    slowness.append(_python_slowness())
     if with_timm:
         import timm  # noqa: F401
 
@@ -47,7 +49,8 @@ def warm_up(kind: str, with_timm: bool, threads: int, precision: str = "auto", w
         training_macs=images_per_second * Architecture.parse(_REFERENCE).cost(_PROBLEM.shape).macs,
         inference_macs=side**3 / _seconds(lambda: quick @ quick),
         export_macs=_export_macs(),
-        python_slowness=min(max(_seconds(_python_work) / _REFERENCE_PYTHON_SECONDS, 0.7), 4.0),
+        # A shared machine has quick moments, on which a deadline can't rest.
+        python_slowness=max(*slowness, _python_slowness()),
         workers_a_card=workers_a_card,
     )
 
@@ -70,6 +73,10 @@ def _export_macs() -> float:
     session = open_session(parser.parse_model(text).SerializeToString(), threads=1)
     ones = np.ones((512, 512), np.float32)
     return 512**3 / _seconds(lambda: session.run(None, {"x": ones}))
+
+
+def _python_slowness() -> float:
+    return min(max(_seconds(_python_work) / _REFERENCE_PYTHON_SECONDS, 0.7), 4.0)
 
 
 def _python_work() -> None:
