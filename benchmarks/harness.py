@@ -30,6 +30,12 @@ def saved(benchmark, measure, **key):
     return result
 
 
+def commit():
+    """The last that changed the product. A copy of the tree is told by BENCHMARK_COMMIT."""
+    command = "git", "log", "-1", "--format=%h", "--", "../src"
+    return os.environ.get("BENCHMARK_COMMIT") or subprocess.check_output(command, cwd=HERE, text=True).strip()
+
+
 def timed(*command, memory=False):
     """Run a command. Returns its output, its seconds and, if asked, the peak GB of all its processes."""
     peaks = {"pss_gb": 0.0, "anonymous_gb": 0.0}

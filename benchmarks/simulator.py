@@ -20,7 +20,7 @@ from convsmith.core.architecture import Architecture
 from convsmith.core.backbones import BACKBONES, DEFAULTS
 from convsmith.core.layers import Shape
 from convsmith.core.trial import Result
-from convsmith.core.work import Footprint, Machine, Outcome, Problem, TeacherFeatures, TrainingData, fewest_probe_images
+from convsmith.core.work import Footprint, Machine, Outcome, Problem, Teacher, TrainingData, fewest_probe_images
 from convsmith.engine import delivery, dispatch, opening
 from convsmith.engine.presets import configure
 from convsmith.engine.progress import Listener
@@ -47,6 +47,7 @@ class World:
     classes: int | None = None
     test_images: int = 0
     written_slowdown: float = 1.0  # of the exported model, against the same network timed untrained
+    busy_from: float = math.inf  # the time from which other programs double every latency that is measured
     int8_noise: float = 0.05  # in the logits
     judged_on: int = 4000  # images, on which a delivered model's true error is counted
     seed: int = 0
@@ -109,6 +110,10 @@ class Simulation:
         kind, macs = architecture.backbone and architecture.backbone.name, architecture.cost(self.shape).macs
         seconds = macs / (0.75 * self.machine.export_macs) + (60 if kind else 12) * 4e-6 + self.shape.size * 5e-9
         return seconds * self._quirk("latency", kind) * self._quirk("latency", text, spread=0.08)
+
+    @property
+    def _load(self):
+        return 2 if self.now > self.world.busy_from else 1
 
     def _speed(self, trial):
         architecture, machine = Architecture.parse(trial.architecture), self.machine
@@ -189,12 +194,20 @@ class Simulation:
             text, _, exact, small = task.arguments
             self.latencies |= {exact: self.latency(text), small: self.latency(text) / INT8_SPEED_UP}
             return slowness * (1 if Architecture.parse(text).backbone else 0.2), None
+        if name == "write_some":
+            networks, _, folder, seconds = task.arguments
+            files = [folder / str(place) for place in range(len(networks))][: 1 + int(seconds / slowness)]
+            for file, (text, _) in zip(files, networks, strict=False):
+                file.touch()
+                self.latencies[file] = self.latency(text)
+            return min(seconds, len(files) * slowness), files
         if name == "time_files":
-            files, _, hoped, patience = task.arguments
+            files, _, hoped, patience = (*task.arguments, math.inf, 0)[:4]
             times = [
                 self.latencies.get(file) or self.written / (1 if file.stat().st_size else INT8_SPEED_UP)
                 for file in files
             ]
+            times = [time * self._load for time in times]
             return patience if min(times) > hoped else 0.12 * len(files), times
         if name == "quantised_copy":
             task.arguments[2].touch()
@@ -211,10 +224,10 @@ class Simulation:
             self.written *= self.world.written_slowdown
             tracing = sum(_tracing_seconds(t.architecture) + t.params * 6.5e-8 for t in trials)
             seconds = slowness * (1.5 + tracing) * self._quirk("export", spread=0.1) + 6 * self.written
-            return seconds, Footprint(self.written, 5000 + 4 * self.params)
+            return seconds, Footprint(self.written * self._load, 5000 + 4 * self.params)
         seconds, outcome = self._train(task.arguments[1], len(self.running) if self.world.card else 1)
         if name == "teach":
-            return seconds, (outcome.result, TeacherFeatures(np.zeros(1), np.zeros(1)))
+            return seconds, (outcome.result, Teacher(*np.zeros((3, 1))))
         return seconds, outcome
 
     def wait(self, futures, timeout=None, return_when=None):
@@ -276,6 +289,7 @@ class Simulation:
             return SimpleNamespace(
                 **store.get("delivered"),
                 notes=notes,
+                measured=store.get("measured", {}),
                 seconds=self.now,
                 history=store.trials(),
                 ends=store.get("stage_ends", []),

@@ -48,7 +48,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", type=int, default=30)
-    parser.add_argument("--strategies", nargs="+", default=[name for name in STRATEGIES if name != "grid"])
+    parser.add_argument(
+        "--strategies", nargs="+", default=[name for name in STRATEGIES if name not in ("grid", "starts")]
+    )
     args = parser.parse_args()
     rows = []
     with ProcessPoolExecutor() as pool:

@@ -12,7 +12,7 @@ from contextlib import chdir
 from pathlib import Path
 from statistics import geometric_mean, mean
 
-from harness import CONVSMITH, HERE, print_table, saved, timed
+from harness import CONVSMITH, HERE, commit, print_table, saved, timed
 
 SETS = ("cifar10", "flowers", "histology", "breastmnist")
 OTHER_SETS = ("fashion", "rare", "numbers", "defects")  # from made_sets.py
@@ -41,7 +41,9 @@ def rival(name, folder):
 
 
 def ours(folder, seconds, *options, seed=0):
-    train, test = (next(folder.glob(f"{split}*")) for split in ("train", "test"))
+    train, test = (
+        next(path for path in folder.glob(f"{split}*") if path.suffix != ".csv") for split in ("train", "test")
+    )
 
     def measure():
         with tempfile.TemporaryDirectory() as run:
@@ -51,13 +53,16 @@ def ours(folder, seconds, *options, seed=0):
                 _, cost = timed(*command, memory=True)
             shown = json.loads(timed(*CONVSMITH, "show", run, "--json")[0])
             scores = json.loads(timed(*CONVSMITH, "evaluate", run, test, "--json")[0])
-        model = {key: shown["best"][key] for key in ("params", "latency_ms", "architecture")}
+        model = {key: shown["best"][key] for key in ("params", "latency_ms", "size_mb", "architecture")}
+        model |= {"metric": shown["metric"], "score": scores[shown["metric"]]}
         candidates = sum(trial["stage"] == "find" for trial in shown["trials"])
-        log = [[trial[key] for key in ("stage", "architecture", "score", "ended")] for trial in shown["trials"]]
+        log = [
+            [trial[key] for key in ("stage", "architecture", "score", "ended", "seconds")] for trial in shown["trials"]
+        ]
         return {"accuracy": scores["accuracy"], "candidates": candidates, "trials": log} | cost | model
 
     key = {"data": folder.name, "budget": seconds, "options": " ".join(map(str, options)), "seed": seed}
-    return saved("versus", measure, **key)
+    return saved("versus", measure, commit=commit(), **key)
 
 
 def percent(share):

@@ -70,6 +70,7 @@ def test_show_has_the_stages_and_the_result(root):
     assert [trial["stage"] for trial in shown["trials"]] == ["find"] * 3 + ["tune", "finish"]
     assert shown["trials"][0]["epsilon"] == 1 and shown["best"]["test"]["groups"]["count"] == 6
     printed = cli("show", root / "run").stdout
+    assert set(map(int, shown["measured"])) <= set(shown["pareto"])
     assert all(str(member) in printed for member in convsmith.Architecture.parse(shown["best"]["architecture"]).members)
 
 

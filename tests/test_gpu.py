@@ -20,7 +20,7 @@ from convsmith.core.config import Config
 from convsmith.core.layers import Shape, Softmax
 from convsmith.core.recipe import SYMMETRIES
 from convsmith.core.trial import Fidelity, Result
-from convsmith.core.work import Assignment, DeviceError, Machine, Outcome, TeacherFeatures
+from convsmith.core.work import Assignment, DeviceError, Machine, Outcome, Teacher
 from convsmith.engine import resources
 from convsmith.engine.evaluation import checked
 from convsmith.modules import backbone
@@ -321,8 +321,8 @@ def test_every_familys_step_runs_on_the_meta_device(use, data, monkeypatch, untr
     else:
         architecture, recipe = FROM_SCRATCH[space](data.problem).complete({}, Random(1)).candidate.architecture, {}
     recipe |= dict.fromkeys(SYMMETRIES, True) | dict.fromkeys(("rotate", "zoom", "contrast", "noise", "cutout"), 0.1)
-    teacher = TeacherFeatures(np.arange(9), np.ones((9, 4), np.float16)) if space == "modern" else None
-    job = Assignment(trial_of(architecture, batch=4, **recipe), 0, "accuracy", teacher_features=teacher)
+    teacher = Teacher(np.arange(9), np.ones((9, 4), np.float16)) if space == "modern" else None
+    job = Assignment(trial_of(architecture, batch=4, **recipe), 0, "accuracy", teacher=teacher)
     trainer = Trainer(data, job, np.flatnonzero(data.folds), np.flatnonzero(data.folds == 0))
     trainer.images.upload(0 if streamed else np.inf)
     trainer._stepper(calm=False)(next(trainer._batches()))

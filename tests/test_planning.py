@@ -27,7 +27,7 @@ from convsmith.engine.history import TrialHistory
 from convsmith.engine.portfolio import Portfolio
 from convsmith.engine.recipes import recipe_for
 from convsmith.engine.standings import Standings
-from convsmith.engine.teaching import teacher_for
+from convsmith.engine.teaching import pretrained_teacher, wide_teacher
 from convsmith.families import FAMILIES, family_of
 from convsmith.families.base import Bounds
 from convsmith.families.scratch import widest
@@ -104,9 +104,12 @@ def test_a_family_has_its_say_by_the_error_of_its_average(tmp_path):
 
 def test_more_time_gives_a_larger_teacher_and_too_little_none(tmp_path):
     context = context_of(tmp_path, ("dinov2_small", "dinov2_base"), max_params=1000)
-    assert teacher_for(context, 1) is None and teacher_for(replace(context, backbones=()), 1e4) is None
-    assert teacher_for(context, 20).architecture == "Resize(98,98) Pretrained(dinov2_small,12) Softmax(2)"
-    assert teacher_for(context, 1e4).architecture == "Resize(168,168) Pretrained(dinov2_base,12) Softmax(2)"
+    assert pretrained_teacher(context, 1) is None
+    assert pretrained_teacher(context, 20).architecture == "Resize(98,98) Pretrained(dinov2_small,12) Softmax(2)"
+    assert pretrained_teacher(context, 1e4).architecture == "Resize(168,168) Pretrained(dinov2_base,12) Softmax(2)"
+    student = trial_of(TWO_STAGES)
+    assert wide_teacher(context, student, [], 0.01) is None
+    assert widths(Architecture.parse(wide_teacher(context, student, [], 1e4).architecture)) == [24, 48]
 
 
 @pytest.mark.parametrize(

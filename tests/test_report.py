@@ -1,19 +1,22 @@
 import xml.etree.ElementTree as ET
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
+from support import trial_of
 
 from convsmith import Architecture
 from convsmith.core.layers import Shape
+from convsmith.core.trial import Result, pareto_front
 from convsmith.report import analysis, figures
-from convsmith.report.overview import pareto_front
 
 
 def test_the_pareto_front_keeps_what_nothing_faster_beats():
     points = [(1.0, 0.5), (2.0, 0.4), (3.0, 0.7), (3.0, 0.6), (9.0, 0.7), (0.5, None)]
-    trials = [{"id": i, "stage": "find", "latency_ms": ms, "score": score} for i, (ms, score) in enumerate(points)]
-    assert pareto_front(trials) == [0, 2]
+    base = trial_of("Softmax(2)")
+    trials = [replace(base, id=i, latency_ms=ms, result=Result("done", score)) for i, (ms, score) in enumerate(points)]
+    assert [trial.id for trial in pareto_front(trials)] == [0, 2]
 
 
 def test_the_decision_that_sets_the_score_is_the_one_that_mattered():

@@ -6,8 +6,9 @@ from random import Random
 
 import pytest
 from recorded import SETS
-from simulator import World, simulate
+from simulator import Simulation, World, simulate
 
+from convsmith.core.architecture import Architecture
 from convsmith.core.errors import InputError
 
 
@@ -111,3 +112,34 @@ def test_sub_networks_are_screened_only_where_a_limit_binds():
     tight = screened(max_latency="2ms")
     assert len({trial.architecture for trial in tight}) == len(tight) > 12
     assert all(trial.latency_ms <= 2 for trial in tight) and not screened(max_latency="1s")
+
+
+def test_the_control_tries_only_the_strong_starts():
+    run = simulate(World("flowers"), budget=120, strategy="starts", max_latency="2ms")
+    screened = [
+        Architecture.parse(t.architecture) for t in run.history if (t.family, t.stage) == ("subnetwork", "find")
+    ]
+    assert 2 <= len(screened) <= 8 and all(set(network.backbone.widths) == set("w8") for network in screened)
+
+
+def test_later_designs_from_scratch_start_from_the_first_ones_weights_and_take_less_time():
+    run = simulate(World("gtsrb"), budget=1200, pretrained=False)
+    found = [trial for trial in run.history if trial.stage == "find"]
+    carried = [trial for trial in found if trial.fidelity.warm_start]
+    (donor,) = {run.history[trial.fidelity.warm_start - 1].id for trial in carried}
+    assert donor <= 2 and max(trial.result.seconds for trial in carried) < 0.7 * found[0].result.seconds
+
+
+def test_the_front_is_measured_and_not_estimated():
+    simulation = Simulation(World("flowers"), {"budget": 120, "strategy": "starts"})
+    run = simulation.run()
+    timed = {run.history[int(key) - 1].architecture: facts["latency_ms"] for key, facts in run.measured.items()}
+    assert timed and timed == pytest.approx({text: 1000 * simulation.latency(text) for text in timed}, rel=0.01)
+
+
+def test_a_machine_that_becomes_busy_does_not_shrink_the_model():
+    quiet, busy = (
+        simulate(World("flowers", busy_from=start), budget=120, max_latency="2ms", strategy="starts")
+        for start in (math.inf, 20)
+    )
+    assert busy.params == quiet.params and busy.latency_ms == pytest.approx(quiet.latency_ms) and quiet.latency_ms > 1

@@ -39,7 +39,7 @@ def made_up_score(point):
     return None if value < 0.15 else value
 
 
-@pytest.mark.parametrize("name", STRATEGIES)
+@pytest.mark.parametrize("name", sorted(STRATEGIES.keys() - {"starts"}))
 class TestConformance:
     @pytest.mark.parametrize("space", SPACES.values(), ids=SPACES)
     def test_valid_new_proposals_and_the_same_ones_after_a_resume(self, name, space):
@@ -79,7 +79,7 @@ class TestConformance:
         assert optimize(lambda point: point["a"], {"a": [7]}, strategy=name).trials == [({"a": 7}, 7.0)]
 
 
-@pytest.mark.parametrize("name", sorted(STRATEGIES.keys() - {"random", "grid"}))
+@pytest.mark.parametrize("name", sorted(STRATEGIES.keys() - {"random", "grid", "starts"}))
 def test_learning_strategies_end_far_above_chance(name):
     """Matches with a hidden word of 8 letters from 4. A random word has 2."""
     hidden = "cabdbadc"

@@ -143,3 +143,13 @@ def test_healing_starts_from_a_fitted_head_and_changes_only_the_last_blocks(mode
     before, after = network_for(Architecture.parse(text), data).state_dict(), load(outcome.weights)
     changed = {name.split(".")[3] for name in before if ".body." in name and not torch.equal(before[name], after[name])}
     assert trial.family == "healed" and outcome.result.score == 1 and changed == {"4", "5", "6", "7"}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_norms_that_are_folded_for_training_give_the_gradients_of_plain_ones(models, name):
+    block = [block for block in blocks_of(BACKBONES[name].weights, load=True) if block.hidden][2].double().eval()
+    x, gradients = torch.randn(2, block.expand[0].in_channels, 8, 8, dtype=torch.float64), []
+    for folded in (False, True):
+        block.expand.training = block.mix.training = block.project.training = folded
+        gradients.append(torch.autograd.grad(block(x)[0].square().sum(), list(block.parameters())))
+    torch.testing.assert_close(*gradients)

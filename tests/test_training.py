@@ -11,17 +11,20 @@ from convsmith.core.architecture import Architecture
 from convsmith.core.layers import Shape
 from convsmith.core.recipe import Recipe
 from convsmith.core.trial import Fidelity
-from convsmith.core.work import Assignment, Problem, TeacherFeatures
+from convsmith.core.work import Assignment, Problem, Teacher
 from convsmith.engine.presets import configure
 from convsmith.modules.network import Network
 from convsmith.training import fusing
 from convsmith.training.augment import augment
-from convsmith.training.distilling import principal_components
+from convsmith.training.carrying import carry
+from convsmith.training.distilling import DistillationHead, principal_axes, projected
 from convsmith.training.hardware import device, hardware
+from convsmith.training.images import images_of
 from convsmith.training.optimisers import Optimiser, orthogonalised
+from convsmith.training.probe import standardising
 from convsmith.training.sampling import batches
 from convsmith.training.trainer import DivergedError, Trainer
-from convsmith.training.trial import run_trial
+from convsmith.training.trial import run_trial, teach
 
 SMALL = "Unit(8,3,1,2) Unit(16,3,1,2) GlobalMax Softmax(2)"
 
@@ -172,7 +175,7 @@ def test_validation_images_are_not_augmented(data):
 def lesson_of(data, indices):
     """A teacher that sees each image's mean colour."""
     colours = np.load(data.path)[data.rows].mean((1, 2))
-    return TeacherFeatures(indices, (colours - colours.mean(0))[indices].astype(np.float16))
+    return Teacher(indices, (colours - colours.mean(0))[indices].astype(np.float16))
 
 
 def test_a_pupil_learns_what_the_labels_do_not_say(tmp_path):
@@ -180,9 +183,7 @@ def test_a_pupil_learns_what_the_labels_do_not_say(tmp_path):
         tmp_path, labelled(40, classes=3)[0], np.arange(120) % 2
     )  # the labels are blind to the colours
     train, val = np.flatnonzero(data.folds), np.flatnonzero(data.folds == 0)
-    job = Assignment(
-        trial_of(SMALL, Fidelity(20), batch=32), 0, "accuracy", teacher_features=lesson_of(data, train[::2])
-    )
+    job = Assignment(trial_of(SMALL, Fidelity(20), batch=32), 0, "accuracy", teacher=lesson_of(data, train[::2]))
     trainer = Trainer(data, job, train, val)
     trainer.run(None, np.inf)
     seen = trainer.network.eval().layers[:2](trainer.images[torch.from_numpy(val)])
@@ -195,9 +196,36 @@ def test_a_pupil_learns_what_the_labels_do_not_say(tmp_path):
 def test_principal_components_are_those_of_scikit_learn():
     features = torch.randn(300, 80, generator=torch.Generator().manual_seed(0)) * torch.linspace(0.1, 3, 80)
     known = torch.arange(300) < 200
-    features -= features[known].mean(0)
-    theirs = PCA(64, svd_solver="full").fit(features[known].numpy()).transform(features.numpy())
-    np.testing.assert_allclose(abs(principal_components(features, known))[:, ::-1], abs(theirs), atol=0.02)
+    scaled = (features / standardising(features[known])[1]).double().numpy()
+    theirs = PCA(64, svd_solver="full").fit(scaled[known]).transform(scaled)
+    ours = projected(features + 5, principal_axes(features[known] + 5)).numpy()
+    np.testing.assert_allclose(abs(ours)[:, ::-1], abs(theirs), atol=0.02)
+
+
+def test_a_wide_teacher_is_trained_and_sees_the_first_images_as_they_were_augmented(tmp_path):
+    data, student = training_data_of(tmp_path, *labelled(40)), Architecture.parse(SMALL)
+    job = Assignment(trial_of(student.widened(2), Fidelity(5), batch=16, precision="float32"), 0, "accuracy")
+    result, teacher = teach(data, job)
+    head = DistillationHead(Network(student, data.problem), student, data, teacher, 2, "float32").to(device())
+    indices = torch.arange(4)
+    others = images_of(data, data.problem.shape)[indices + 10]
+    assert result.score == 1
+    np.testing.assert_allclose(head.wanted(indices, others).cpu(), teacher.features[[10, 11, 2, 3]], atol=0.03)
+
+
+@torch.no_grad()
+def test_a_wider_and_deeper_design_with_carried_weights_begins_near_its_donor(tmp_path):
+    data = training_data_of(tmp_path, *labelled(40))
+    with torch.enable_grad():
+        outcome = run_trial(data, Assignment(trial_of(SMALL, Fidelity(5), batch=16), 0, "accuracy"))
+    texts = SMALL, "Unit(16,5,1,2) Unit(32,3,1,2) GlobalMax Softmax(2)", SMALL.replace("Global", "Unit(16,3) Global")
+    donor, wider, deeper = (Network(Architecture.parse(text), data.problem) for text in texts)
+    donor.load_state_dict(load(outcome.weights))
+    images = images_of(data, data.problem.shape)[torch.arange(40)].cpu()
+    for network in (wider, deeper):
+        carry(network, donor)
+    np.testing.assert_allclose(wider(images), donor(images), atol=1e-4)
+    assert deeper(images).argmax(1).tolist() == data.labels[:40].tolist()
 
 
 def test_carried_weights_are_where_training_starts(data):
@@ -211,7 +239,7 @@ def test_carried_weights_are_where_training_starts(data):
 def test_pausing_at_every_step_changes_nothing(data, distilled):
     shift = 0.0625 * (device().type == "cpu")  # a card's random state isn't kept
     trial = trial_of(SMALL, Fidelity(5, refit=True), batch=16, mirror=True, shift=shift)
-    job = Assignment(trial, 0, "accuracy", teacher_features=lesson_of(data, np.arange(50)) if distilled else None)
+    job = Assignment(trial, 0, "accuracy", teacher=lesson_of(data, np.arange(50)) if distilled else None)
     whole, pauses = run_trial(data, job), 0
     job = replace(job, pause_after=0)
     while (outcome := run_trial(data, job)).checkpoint:

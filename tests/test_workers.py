@@ -79,7 +79,8 @@ def test_a_lost_trial_is_tried_once_more_and_one_that_raises_is_not(tmp_path, wo
     assert [trial.result.state for trial in store.trials()] == ["done", "failed", "failed", "done"]
     assert [(tmp_path / f"{i}.log").read_text().split() for i in (1, 2, 3)] == [["128", "64"], ["128", "64"], ["128"]]
     assert "no such luck" in store.trials()[2].result.error
-    assert sorted(path.name for path in (tmp_path / "trials").iterdir()) == ["4.logits.npy", "4.weights.safetensors"]
+    kept = {path.name for path in (tmp_path / "trials").iterdir()}  # of the donor and the leader
+    assert kept == {f"{trial}.{kind}" for trial in (1, 4) for kind in ("logits.npy", "weights.safetensors")}
 
 
 def test_a_retry_after_running_out_of_memory_scores_in_smaller_batches(tmp_path, worker_pool):

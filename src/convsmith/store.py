@@ -18,8 +18,10 @@ FORMAT_VERSION = 2
 DATABASE = "run.sqlite"
 PREDICTIONS = "predictions.npz"  # of the delivered model, on the test split or else the validation split
 STAGE_ENDS = "stage_ends"  # a fact: when and why each stage ended
+MEASURED = "measured"  # a fact: by trial, the latency and size of networks on the Pareto front
 BACKBONE_DESCRIPTIONS = "backbone_descriptions"  # a fact
-TEACHER_FEATURES = "trials/lesson.npz"  # its arrays are the indices and the features
+TEACHER_FEATURES = "trials/lesson.npz"  # its arrays are the first fields of a Teacher
+TEACHER_WEIGHTS = "trials/teacher.safetensors"
 # Format 1's names for the fields of a Fidelity.
 _RENAMED = {"averaged_views": "test_time_augmentation", "taught": "distilled", "carried_from": "warm_start"}
 _SCHEMA = f"""

@@ -9,8 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from convsmith.core.text import printable
-from convsmith.report.overview import best_small_trial, leaderboard
-from convsmith.report.wording import WHY_NOT_TOP, duration, megabytes, percent, result_lines, score_lines, short_count
+from convsmith.report.overview import best_small_trial, front_rows, leaderboard
+from convsmith.report.wording import (
+    WHY_NOT_TOP,
+    duration,
+    footprint_cells,
+    percent,
+    result_lines,
+    score_lines,
+    short_count,
+)
 
 _EXAMPLES = 5
 _MOST_CLASSES = 40
@@ -46,8 +54,8 @@ def closing(shown: dict[str, Any], folder: Path) -> None:
         print(f"The run overran its budget by {shown['overran']:g} s: a usable model needed that long.")
     if small := best_small_trial(shown):
         print(
-            f"\nThe best small network was trial {small['id']}: {percent(small['score'])} in a short trial, at about "
-            f"{megabytes(small['size_mb'])} and {small['latency_ms']:.2g} ms. To finish it:\n"
+            f"\nThe best small network was trial {small['id']}: {percent(small['score'])} in a short trial, at "
+            f"{' and '.join(footprint_cells(small))} ms. To finish it:\n"
             f"  convsmith export {run} --trial {small['id']} --out small-model"
         )
     print(f"\nThe report is {folder / 'report.html'}, and the model is in {folder / 'model'}. Next:")
@@ -63,11 +71,8 @@ def overview(shown: dict[str, Any]) -> None:
     _lines(result_lines(shown["best"]))
     if shown["story"]:
         print("", *shown["story"], sep="\n")
-    front = [trial for trial in shown["trials"] if trial["id"] in shown["pareto"]]
-    tables = {
-        "Leaderboard": leaderboard(shown["trials"])[:10],
-        "Pareto front": sorted(front, key=lambda t: t["latency_ms"]),
-    }
+    front = front_rows(shown)
+    tables = {"Leaderboard": leaderboard(shown["trials"])[:10], "Pareto front": front}
     for title, trials in tables.items():
         rows = [
             (
@@ -75,18 +80,19 @@ def overview(shown: dict[str, Any]) -> None:
                 t["stage"],
                 percent(t["score"]),
                 short_count(t["params"]),
-                megabytes(t["size_mb"]),
-                f"{t['latency_ms']:.2f}",
+                *footprint_cells(t),
                 t["architecture"],
             )
             for t in trials
         ]
         if rows:
-            _table((title, "stage", shown["metric"], "params", "est. size", "est. ms", "architecture"), rows, cut=True)
+            _table((title, "stage", shown["metric"], "params", "size", "ms", "architecture"), rows, cut=True)
     if shown["best"] and tables["Leaderboard"][0]["id"] not in shown["best"]["trials"]:
         print("\n" + WHY_NOT_TOP)
     if front:
-        print("\nTo finish one of these trials as a model: convsmith export RUN --trial ID --out DIR")
+        print(
+            "\n~ marks an estimate. To finish one of these trials as a model: convsmith export RUN --trial ID --out DIR"
+        )
 
 
 def _skipped(skipped: list[dict[str, str]]) -> None:

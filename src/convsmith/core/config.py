@@ -85,6 +85,7 @@ class Plan(Settings):
     finish_epochs: PositiveFloat | None = None
     tune_ratio: NonNegativeFloat = 0.25  # tune trials for each find trial, when trials are counted
     screened: NonNegativeInt = 400  # the most sub-networks that are screened after the strong starts
+    carry: bool = True  # a new design from scratch starts from the first one's weights, and gets a shorter trial
     promote: bool = True  # give the best few of the find stage longer training
     stop_hopeless: bool = True  # stop a trial whose loss is at chance halfway
     smooth_score: bool = True  # rank by the metric and the Brier score together

@@ -1,6 +1,7 @@
 """One training of one candidate, as the store keeps it."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Literal
@@ -28,6 +29,7 @@ class Fidelity:
     stop_hopeless: bool = False
     test_time_augmentation: bool = False  # score with the recipe's mirrored views averaged
     distilled: bool = False  # it also learns to predict the teacher's features
+    live_images: int = 0  # of each batch, that the teacher sees as they were augmented
     warm_start: int | None = None  # the trial whose weights it starts with
 
 
@@ -98,6 +100,17 @@ class Trial:
             if self.fidelity.test_time_augmentation and self.recipe[symmetry] and not self.result.views_dropped:
                 views += [[*view, axis] for view in views]
         return views
+
+
+def pareto_front(trials: Iterable[Trial]) -> list[Trial]:
+    """The find trials that no faster one beats, fastest first."""
+    found = [(trial.result.score, trial) for trial in trials if trial.stage == "find"]
+    front, best = [], -math.inf
+    for score, trial in sorted(found, key=lambda pair: (pair[1].latency_ms, -(pair[0] or 0))):
+        if score is not None and score > best:
+            front.append(trial)
+            best = score
+    return front
 
 
 def builtin_family(architecture: Architecture, unfreeze: float) -> str:

@@ -56,11 +56,14 @@ class Machine:
 
 
 @dataclass(frozen=True, eq=False)
-class TeacherFeatures:
-    """What a large network makes of some of the training data's images."""
+class Teacher:
+    """A large network, and what it makes of some of the training data's images."""
 
     indices: ndarray
     features: ndarray
+    axes: ndarray | None = None  # which map the network's own features to those
+    architecture: str = ""
+    weights: bytes | None = None  # None: its backbone's own
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,8 @@ class Assignment:
     pause_after: float = 30.0  # seconds, after which it sends a checkpoint back instead
     checkpoint: bytes | None = None
     weights: bytes | None = None  # to start from
-    teacher_features: TeacherFeatures | None = None
+    donor: str | None = None  # the architecture that those weights belong to, if it is another
+    teacher: Teacher | None = None
     spare_seconds: float = 0.0  # from the trial's end to its stage's cut-off: an upload to the card may use them
     pass_share: float = 1.0  # of the usual batch in which images are scored or probed
 

@@ -14,6 +14,7 @@ from convsmith.engine.choosing import Choice, calibration_of
 from convsmith.engine.costs import SLOW_TEST_SECONDS
 from convsmith.engine.evaluation import evaluate_on_test
 from convsmith.engine.exporting import Exporter
+from convsmith.engine.front import measuring_the_front
 from convsmith.runtime import CORES
 from convsmith.store import Store
 from convsmith.workers.pool import WorkerPool
@@ -44,7 +45,9 @@ class Delivery:
         partial = target.with_name(f".{target.name}.partial")
         shutil.rmtree(partial, ignore_errors=True)
         try:
-            written = self.exporter.write(members, about, partial, calibration.scale * choice.logits)
+            idle = self.exporter.workers if context.config.ray else self.trainers
+            with measuring_the_front(self.exporter, idle, context.measured.delivery(choice.trials[0]) / 2):
+                written = self.exporter.write(members, about, partial, calibration.scale * choice.logits)
             self.exporter.dispatcher.tick("test")
             on_card = functools.partial(self._on_card, partial, written)
             best = evaluate_on_test(

@@ -1,17 +1,20 @@
 """The find and tune stages: short trainings of many candidates, then longer ones for the promising."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import takewhile
 
 from convsmith.core.backbones import BACKBONES, DEFAULTS
+from convsmith.core.layers import Layer, Resize, Whiten
 from convsmith.core.trial import Fidelity, Stage, Trial
 from convsmith.data.splits import FOLDS
 from convsmith.engine.context import PlanningContext, candidate_of
 from convsmith.engine.dispatch import Dispatcher
 from convsmith.engine.finishing import Finisher
 from convsmith.engine.jobs import Job
-from convsmith.engine.parameters import FEWEST_IMAGES, MOST_STRETCH, MOST_VETOES
+from convsmith.engine.parameters import CARRIED_SHARE, CONFIRM_SHARE, FEWEST_IMAGES, MOST_STRETCH, MOST_VETOES
 from convsmith.engine.proposer import Proposer, as_proposed
 from convsmith.engine.schedulers import COUNTED, NOTHING_LEFT, OUT_OF_TIME, Judge, Scheduler
 from convsmith.engine.standings import Standings, symmetries
@@ -26,6 +29,10 @@ from convsmith.strategies.base import Strategy
 _FEWEST_SCORED = 32
 _SMALL_VALIDATION = 300  # below this, the tune stage cross-validates if it can afford to
 _NOTHING_WORTH_IT = "no further trial was expected to gain as much as its time would in the finish"
+
+
+def _is_fixed(layer: Layer) -> bool:
+    return isinstance(layer, Resize | Whiten)
 
 
 def time_factor(cost: float) -> float:
@@ -71,12 +78,21 @@ class Explorer:
         """Fit the best screened candidates properly. Only then can they be compared with others, or delivered."""
         context, history, number = self.context, self.dispatcher.history, self.scheduler.round.number
         ranked = filter(is_screened, Standings(context, history, only="find").finalists())
-        best = [trial for trial in ranked if context.within_limits(candidate_of(trial).architecture)][: context.workers]
-        done = {trial.parent for trial in history.of("tune")}
-        sized = (self._sized("tune", candidate_of(trial), trial.id) for trial in best if trial.id not in done)
-        trials = (job.trial(seconds, "It is among the best that were screened.") for job, seconds in sized)
-        if any(trial.round == number for trial in best):
-            self.dispatcher.run("tune", lambda: next(trials, None), self.scheduler.round.end)
+        best = [trial for trial in ranked if context.within_limits(candidate_of(trial).architecture)]
+        done, scheduler = {trial.parent for trial in history.of("tune")}, self.scheduler
+        end = scheduler.began + CONFIRM_SHARE * (scheduler.usable or 0)
+
+        def trials() -> Iterator[Trial]:
+            for place, trial in enumerate(best):
+                job, seconds = self._sized("tune", candidate_of(trial), trial.id)
+                seconds = scheduler.seconds("find") if context.timed else seconds
+                if place >= context.workers and self.dispatcher.clock() + min(seconds, job.most_seconds) / 2 > end:
+                    return
+                if trial.id not in done:
+                    yield job.trial(seconds, "It is among the best that were screened.")
+
+        if any(trial.round == number for trial in best[: context.workers]):
+            self.dispatcher.run("tune", partial(next, trials(), None), scheduler.round.end)
 
     def tune(self) -> str | None:
         context, scheduler, history = self.context, self.scheduler, self.dispatcher.history
@@ -150,12 +166,25 @@ class Explorer:
 
         def worthwhile(candidate: Candidate) -> bool:
             job, seconds = self._sized(stage, candidate, parent)
+            if stage == "find" and not strategy.is_start(candidate) and (donor := self._donor_for(job)):
+                job = Job(self.context, stage, candidate, replace(job.fidelity, warm_start=donor.id))
+                seconds = max(CARRIED_SHARE * seconds, job.seconds_for(FEWEST_IMAGES))
             worth, reason = (1.0, "Its backbone was asked for.") if self._asked_for(job) else verdict(job, seconds)
             accepted.extend([self._trial(job, seconds, reason)] if worth >= 1 else [])
             return worth >= 1
 
         proposal = strategy.ask(progress, worthwhile, MOST_VETOES)
         return as_proposed(accepted[-1], proposal) if proposal else None
+
+    def _donor_for(self, job: Job) -> Trial | None:
+        """Its weights mean something only after the same resizing and stem."""
+        history, donor = self.dispatcher.history, self.dispatcher.history.donor
+        if not (donor and self.scheduler.vetoes and self.context.config.plan.carry and history.has_weights(donor)):
+            return None
+        stems = {
+            tuple(takewhile(_is_fixed, found.architecture.layers)) for found in (candidate_of(donor), job.candidate)
+        }
+        return donor if job.family.carries_weights and len(stems) == 1 and () not in stems else None
 
     def _epochs(self, stage: Stage) -> float | None:
         plan = self.context.config.plan

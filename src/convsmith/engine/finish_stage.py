@@ -11,7 +11,7 @@ from convsmith.engine.exporting import Exporter
 from convsmith.engine.finishing import Finisher
 from convsmith.engine.portfolio import Allocation
 from convsmith.engine.standings import Standings
-from convsmith.engine.teaching import worth_distilling
+from convsmith.engine.teaching import with_live_teaching, worth_distilling
 from convsmith.families import FAMILIES
 from convsmith.families.base import can_memorise
 from convsmith.store import trial_from
@@ -113,7 +113,7 @@ class FinishStage:
             # A hard limit can't rest on an estimate. But beside a running member, a timing would be too high.
             if context.config.max_latency and untimed and not running and (tries := tries + 1) <= self.timings:
                 timed.update(map(str, untimed))
-                self.exporter.measure(list(untimed), "finish")
+                self.exporter.timer.measure(list(untimed), "finish")
             elif running or not self._begins_distilling(added[0]):
                 return added
 
@@ -133,17 +133,19 @@ class FinishStage:
             for job, seconds in lane[: 1 if self.context.timed else None]:
                 if seconds >= job.most_seconds:  # it stops when it is done, and shouldn't fall just short
                     seconds = min(1.25 * seconds, plan.span)
-                members.append(finisher.member(job, seconds, [*started, *members], reason))
+                member = finisher.member(job, seconds, [*started, *members], reason)
+                members.append(with_live_teaching(self.context, self.dispatcher.history.store.get("teacher"), member))
         return members
 
     def _begins_distilling(self, student: Trial) -> bool:
         """A teacher is worth its time only to a small network that would run out of things to learn from the labels."""
         context, images = self.context, self.context.train_images
-        if self._distilled or not (context.limited and context.config.plan.distil and FAMILIES[student.family].distils):
+        if self._distilled or not (
+            context.limited and context.config.plan.distil and FAMILIES[student.family].iterative
+        ):
             return False
         if student.parent and can_memorise(student.params, images, student.planned_images / images):
-            parent = self.dispatcher.history.trials[student.parent]
             known = self.dispatcher.history.store.get("teacher")
-            self._distilled = worth_distilling(context, self.dispatcher, parent, self._seconds())
+            self._distilled = worth_distilling(context, self.dispatcher, student, self._seconds())
             return self._distilled or known != self.dispatcher.history.store.get("teacher")  # the time left has changed
         return False

@@ -51,7 +51,7 @@ class Finisher:
             least_steps=1,
             refit=plan.refit and not plan.patience and context.val_images > _WORTH_REFITTING * len(context.data.rows),
             patience=plan.patience,
-            distilled=self.distilled and family.distils,
+            distilled=self.distilled and family.iterative,
         )
         fidelity = context.among(lanes, fidelity)
         plain = Job(context, "finish", candidate, fidelity, self.standings.symmetries, parent)

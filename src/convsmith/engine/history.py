@@ -8,8 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from convsmith.core.trial import Stage, Trial
-from convsmith.core.work import Assignment, Outcome, TeacherFeatures
-from convsmith.store import TEACHER_FEATURES, Store, write_atomically
+from convsmith.core.work import Assignment, Outcome, Teacher
+from convsmith.families import FAMILIES
+from convsmith.store import TEACHER_FEATURES, TEACHER_WEIGHTS, Store, write_atomically
 
 
 class TrialHistory:
@@ -20,6 +21,7 @@ class TrialHistory:
         self.results = sum(trial.result.state != "running" for trial in self.trials.values())
         self.leaders: dict[str, Trial] = {}  # the best of each family in find and tune; their weights are kept
         self.best: Trial | None = None
+        self.donor: Trial | None = None  # the first network from scratch, whose weights later designs may start from
         for trial in sorted(self.trials.values(), key=lambda trial: trial.arrival):
             self._rank(trial)
 
@@ -67,7 +69,9 @@ class TrialHistory:
         if trial.stage == "finish" or trial.merit <= self.record_to_beat(trial):
             return None
         beaten, self.leaders[trial.family] = self.leaders.get(trial.family), trial
-        return beaten
+        if beaten is None and FAMILIES[trial.family].carries_weights:
+            self.donor = trial
+        return None if beaten is self.donor else beaten
 
     def has_weights(self, trial: Trial) -> bool:
         return trial.scored and self.store.trial_file(trial.id, "weights").exists()
@@ -81,10 +85,15 @@ class TrialHistory:
         if checkpoint.exists():
             job = replace(job, checkpoint=checkpoint.read_bytes())
         elif fidelity.warm_start:
-            job = replace(job, weights=self.store.trial_file(fidelity.warm_start, "weights").read_bytes())
+            donor = self.trials[fidelity.warm_start].architecture
+            weights = self.store.trial_file(fidelity.warm_start, "weights").read_bytes()
+            job = replace(job, weights=weights, donor=None if donor == job.trial.architecture else donor)
         if fidelity.distilled:
             with np.load(self.store.folder / TEACHER_FEATURES) as arrays:
-                job = replace(job, teacher_features=TeacherFeatures(*arrays.values()))
+                named = [arrays[name] for name in arrays]
+            file = self.store.folder / TEACHER_WEIGHTS
+            live = (named[2], str(named[3]), file.read_bytes() if file.exists() else None) if named[2:] else ()
+            job = replace(job, teacher=Teacher(named[0], named[1], *live))
         return job
 
     def discard_files(self, trial: Trial) -> None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -17,13 +19,14 @@ from convsmith.engine.context import PlanningContext
 from convsmith.engine.costs import Costs
 from convsmith.engine.delivery import Delivery
 from convsmith.engine.dispatch import Dispatcher
-from convsmith.engine.exporting import LATENCY_FACTORS, Exporter
+from convsmith.engine.exporting import Exporter
 from convsmith.engine.footprints import Footprints
 from convsmith.engine.history import TrialHistory
 from convsmith.engine.progress import Clock, Listener, Status
 from convsmith.engine.resources import acquire_resources
 from convsmith.engine.rounds import Round
 from convsmith.engine.session import Session
+from convsmith.engine.timing import LATENCY_FACTORS
 from convsmith.runtime import CORES
 from convsmith.store import Store
 
@@ -35,7 +38,7 @@ def opened(
     """Workers start, and weights download, while the data is decoded."""
     supply = BackboneSupply(store, config, listener.note)
     listener.status(Status("read", current.budget))
-    with acquire_resources(config, supply.needs_timm, listener.note) as resources:
+    with TemporaryDirectory() as scratch, acquire_resources(config, supply.needs_timm, listener.note) as resources:
         dataset = get_dataset()
         backbones = supply.names(resources.exporters)
         data = dataset.training_data(config.seed, store.own_backbones())
@@ -68,7 +71,7 @@ def opened(
             assign=lambda trial: context.assignment(trial, history.record_to_beat(trial)),
             expected_seconds=context.expected_seconds,
         )
-        exporter = Exporter(resources.exporters, context, dispatcher)
+        exporter = Exporter(resources.exporters, context, dispatcher, Path(scratch))
         yield Session(store, context, dispatcher, exporter, Delivery(store, dataset, exporter, resources.trainers))
 
 

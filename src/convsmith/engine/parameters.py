@@ -6,14 +6,18 @@ from convsmith.core.config import Plan
 TRIAL_SCALE = 0.27
 # A tune trial is this many times as long: less would mostly repeat the find trial's noise.
 TUNE_FACTOR = 3.0
+# A design that starts from another's weights gets this share of a find trial's time.
+CARRIED_SHARE = 1 / 3
 # A score after fewer images is mostly chance, so a slow candidate's trial is stretched towards them ...
 FEWEST_IMAGES = 400
 # ... but by no more than this, or one poor candidate would cost as much as a stage.
 MOST_STRETCH = 2.5
 # The share of the budget by which each stage ends, whatever the forecast hopes: it may be wrong, and a finish is sure.
 LATEST_END = {"find": 0.18, "tune": 0.28}
-# Screening takes this share of the budget before those stages, or the second where there are no others.
-SCREEN_SHARE, ONLY_SCREEN_SHARE = 0.15, 0.35
+# Screening takes this share of the budget before those stages, or up to the second if nothing else can use it.
+SCREEN_SHARE, MOST_SCREEN_SHARE = 0.15, 0.35
+# The best of them are then fitted properly, for this share: a score that was picked from hundreds is partly luck.
+CONFIRM_SHARE = 0.05
 # It scores on this many images times the square root of the budget, so more time buys both more and surer scores ...
 SCREEN_SCALE = 12
 # ... up to this many, since the head's cost grows with their cube.
@@ -48,6 +52,10 @@ MOST_REPEATS = 5
 VIEWS_SHARE = 0.15
 # The share of the finish that a teacher may take. The student needs the rest to learn from it.
 TEACHER_SHARE = 0.15
+# The same for one that has to be trained first.
+WIDE_TEACHER_SHARE = 0.35
+# Showing it augmented images may add this share to the student's step. It is saturated, or it would have no teacher.
+LIVE_TEACHING = 0.4
 # With no budget, the finish gets the work of this many find trials, and at most two members.
 UNTIMED_FINISH = 30
 

@@ -132,8 +132,10 @@ class _KnowledgeGradient:
     def __call__(self, job: Job, seconds: float) -> tuple[float, str]:
         finisher, left = self._finisher, self._seconds
         sizes = [finisher.job(size, 1, left) for size in finisher.sizes(job.candidate)]
+        donor = finisher.standings.history.trials.get(job.fidelity.warm_start or 0)
+        inherited = donor.result.images if donor else 0
         mean, root = self._forecast(
-            [job.features(job.images_in(seconds)), *self._options, *self._finishes(sizes, left)]
+            [job.features(job.images_in(seconds) + inherited), *self._options, *self._finishes(sizes, left)]
         )
         noise = self._forecast.noise(mean[0], job.scored_on * job.fidelity.folds)
         shifts = root[1:] @ root[0] / math.sqrt(root[0] @ root[0] + noise)

@@ -46,7 +46,7 @@ class Session:
         context, store, history, plan = self.context, self.store, self._history, self.context.config.plan
         screener = Screener(context, self.dispatcher, strategy)
         if context.config.max_latency:
-            self.exporter.measure_starts(filter(None, (screener.space(), context.space(custom))))
+            self.exporter.timer.measure_starts(filter(None, (screener.space(), context.space(custom))))
         if store.get(self._key("began")) is None:
             self._warn_if_too_short()
             self._ended("screen", screener.run())

@@ -1,30 +1,31 @@
-"""Under a limit, a large pretrained network that can't be delivered may still teach the small one."""
+"""Under a limit, a large network that can't be delivered may still teach the small one."""
 
 import io
 from dataclasses import replace
 
 import numpy as np
 
+from convsmith.core.architecture import Architecture
 from convsmith.core.backbones import TEACHERS
 from convsmith.core.trial import Fidelity, Trial
-from convsmith.engine.context import PlanningContext
+from convsmith.engine.context import PlanningContext, candidate_of
 from convsmith.engine.dispatch import Dispatcher
 from convsmith.engine.jobs import Job
-from convsmith.engine.parameters import TEACHER_SHARE
-from convsmith.families import family_of
+from convsmith.engine.parameters import LIVE_TEACHING, TEACHER_SHARE, WIDE_TEACHER_SHARE
+from convsmith.engine.standings import symmetries
+from convsmith.families import FAMILIES, family_of
 from convsmith.families.base import Bounds
 from convsmith.spaces.pretrained import PretrainedSpace
-from convsmith.store import TEACHER_FEATURES, write_atomically
+from convsmith.store import TEACHER_FEATURES, TEACHER_WEIGHTS, write_atomically
 from convsmith.workers.tasks import Task, TaskError
 
 _LEAST_SIDE = 98
 _LEAST_COVER = 0.3  # of the images
+_WIDENINGS = (3, 2, 1.5)
 
 
-def teacher_for(context: PlanningContext, seconds: float) -> Trial | None:
+def pretrained_teacher(context: PlanningContext, seconds: float) -> Trial | None:
     """The largest that can look at every image in its share of the seconds, or a small one that sees enough."""
-    if TEACHERS[0] not in context.backbones:
-        return None
     problem, images, seconds = context.data.problem, len(context.data.rows), TEACHER_SHARE * seconds
     least = PretrainedSpace(problem, TEACHERS[:1]).complete({f"{TEACHERS[0]}.resolution": _LEAST_SIDE}).candidate
     ladder = family_of(least).ladder(least, Bounds(problem, images, context.backbones))
@@ -39,20 +40,56 @@ def teacher_for(context: PlanningContext, seconds: float) -> Trial | None:
     return replace(trial, fidelity=replace(trial.fidelity, val_images=val_images))
 
 
+def wide_teacher(context: PlanningContext, student: Trial, symmetric: list[str], seconds: float) -> Trial | None:
+    """The student's own design, as wide as can be trained to near its best in its share of the seconds."""
+    found, epochs, seconds = (
+        candidate_of(student),
+        FAMILIES[student.family].useful_repeats,
+        WIDE_TEACHER_SHARE * seconds,
+    )
+    for wide in () if found.architecture.backbone else map(found.architecture.widened, _WIDENINGS):
+        if context.bounds.valid(wide) and wide != found.architecture:
+            fidelity = context.among(1, Fidelity(2 * epochs))
+            job = Job(context, "finish", found._replace(architecture=wide), fidelity, symmetric)
+            if job.seconds_for(epochs * context.train_images) <= seconds:
+                return job.trial(seconds, "It teaches the small network.")
+    return None
+
+
 def worth_distilling(context: PlanningContext, dispatcher: Dispatcher, student: Trial, seconds: float) -> bool:
-    """Compute the teacher's features, once in a run. They are used if it does better than the student has so far."""
-    store = dispatcher.history.store
+    """Prepare the teacher, once in a run. It is used if it does better than the student's design has so far."""
+    history, store = dispatcher.history, dispatcher.history.store
     if store.get("teacher") is None:
-        if (teacher := teacher_for(context, seconds)) is None:
+        if TEACHERS[0] in context.backbones:
+            trial = pretrained_teacher(context, seconds)
+        else:
+            trial = wide_teacher(context, student, symmetries(history), seconds)
+        if trial is None:
             return False
-        arguments = context.data, context.assignment(teacher, np.inf)
-        task = Task("convsmith.training.trial:teach", arguments, 60 + 5 * context.expected_seconds(teacher))
+        arguments = context.data, context.assignment(trial, -np.inf)
+        task = Task("convsmith.training.trial:teach", arguments, 60 + 5 * context.expected_seconds(trial))
         try:
-            result, teacher_features = dispatcher.wait_for(dispatcher.worker_pool.submit(task), "finish")
+            result, teacher = dispatcher.wait_for(dispatcher.worker_pool.submit(task), "finish")
         except TaskError as error:
             dispatcher.listener.note(f"Going on without a teacher: {error}")
             return False
-        np.savez(buffer := io.BytesIO(), **vars(teacher_features))
+        np.savez(buffer := io.BytesIO(), teacher.indices, teacher.features, teacher.axes, teacher.architecture)
         write_atomically(store.folder / TEACHER_FEATURES, buffer.getvalue())
-        store.set(teacher={"architecture": teacher.architecture, "score": result.score, "merit": result.merit})
-    return bool(store.get("teacher")["merit"] > student.merit)
+        if teacher.weights:
+            write_atomically(store.folder / TEACHER_WEIGHTS, teacher.weights)
+        about = {"architecture": trial.architecture, "score": result.score, "merit": result.merit}
+        store.set(teacher=about | {"family": trial.family, "macs": trial.macs})
+    return bool(store.get("teacher")["merit"] > history.trials[student.parent or 0].merit)
+
+
+def with_live_teaching(context: PlanningContext, teacher: dict[str, object], student: Trial) -> Trial:
+    """The teacher sees as many of each batch's augmented images as it can in its share of a step."""
+    if not student.fidelity.distilled or "macs" not in teacher:  # a run of an earlier release kept only features
+        return student
+    kind, machine = FAMILIES[str(teacher["family"])], context.costs.machine
+    speed = kind.images_per_second(Architecture.parse(str(teacher["architecture"])), teacher["macs"], machine)  # type: ignore[arg-type]
+    own = FAMILIES[student.family].images_per_second(Architecture.parse(student.architecture), student.macs, machine)
+    share = min(LIVE_TEACHING * speed * (3 if kind.iterative else 1) / own, 1)
+    # A few images would cost a pass through all its layers, and change little.
+    images = round(share * student.recipe["batch"]) if share >= 0.1 else 0
+    return replace(student, fidelity=replace(student.fidelity, live_images=images))

@@ -54,3 +54,15 @@ def write_untrained(text: str, problem: Problem, exact: Path, small: Path | None
         torch.onnx.export(predictor, example, exact, input_names=["images"], opset_version=OPSET, dynamo=False)
     if small:
         quantise(exact, small, images, architecture.is_transformer)
+
+
+def write_some(networks: Sequence[tuple[str, bool]], problem: Problem, folder: Path, seconds: float) -> list[Path]:
+    """The first of these architectures, each in int8 or not, that can be begun within the seconds."""
+    files, end = list[Path](), time.monotonic() + seconds
+    for place, (text, int8) in enumerate(networks):
+        if files and time.monotonic() > end:
+            break
+        exact, small = folder / f"{place}.onnx", folder / f"{place}-int8.onnx" if int8 else None
+        write_untrained(text, problem, exact, small)
+        files.append(small or exact)
+    return files

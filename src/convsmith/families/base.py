@@ -43,7 +43,7 @@ class Family(ABC):
     fit = "convsmith.training.trial:run_trial"  # what a worker calls with the data and an assignment
     iterative = True  # it learns in steps, and gains from seeing an image again
     useful_repeats = 1.0  # the repeats of an image after which most of that gain is had
-    distils = False  # it can learn from a teacher's features
+    carries_weights = False  # a new design can start from another's weights
     has_seen_mirrors = False  # in pretraining, which hides whether the classes are symmetric
 
     def claims(self, candidate: Candidate) -> bool:

@@ -23,7 +23,7 @@ _LAYER_MACS = 1e5  # the fixed cost of a layer for each image, as multiply-adds
 class Scratch(Family):
     name = origin = "scratch"
     useful_repeats = 30.0
-    distils = True
+    carries_weights = True
 
     def space(self, bounds: Bounds) -> NetworkSpace:
         return ModernSpace(bounds.problem)

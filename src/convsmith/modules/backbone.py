@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from convsmith.core.backbones import BACKBONES, Backbone, Weights
 from convsmith.core.layers import Pretrained, Shape
 from convsmith.core.work import Problem
+from convsmith.modules.basic import per_channel
 
 
 def weights_path(weights: Weights) -> str:
@@ -87,7 +88,7 @@ class Inheriting(nn.Module):
         self.register_buffer("offset", offset[:, None, None], persistent=False)
 
     def rescaled(self, images: Tensor) -> Tensor:
-        return images * self.gain + self.offset
+        return per_channel(images, self.gain, self.offset)
 
     def unfreeze(self, share: float) -> None:
         """Train only the last share of the weight tensors."""

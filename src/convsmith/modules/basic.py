@@ -11,6 +11,16 @@ from convsmith.core.layers import Shape
 _BAND = 32  # output pixels
 
 
+def per_channel(images: Tensor, gain: Tensor, offset: Tensor) -> Tensor:
+    """`images * gain + offset`, where those are C x 1 x 1."""
+    if torch.onnx.is_in_onnx_export():
+        return images * gain + offset
+    if images.is_cpu and images.stride(1) == 1:  # as whole rows, since a loop over three channels isn't vectorised
+        rows = torch.stack([gain, offset]).expand(-1, -1, 1, images.shape[3])
+        gain, offset = rows.contiguous(memory_format=torch.channels_last).split(1)
+    return torch.addcmul(offset, images, gain)
+
+
 def same_padding(shape: Shape, kernel: int, stride: int) -> list[tuple[int, int]]:
     """Before and after, for height and width. The odd pixel goes after."""
     totals = (max((-(-side // stride) - 1) * stride + kernel - side, 0) for side in shape[1:])

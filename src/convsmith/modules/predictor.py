@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from convsmith.core.work import Problem
+from convsmith.modules.basic import per_channel
 from convsmith.modules.network import Network
 
 
@@ -23,7 +24,7 @@ class Standardise(nn.Module):
         self.register_buffer("std", torch.tensor(problem.std))
 
     def forward(self, images: Tensor) -> Tensor:
-        return (images - self.mean[:, None, None]) / self.std[:, None, None]
+        return per_channel(images, 1 / self.std[:, None, None], -(self.mean / self.std)[:, None, None])
 
 
 def _reversed(images: Tensor, axis: int) -> Tensor:

@@ -13,6 +13,7 @@ from convsmith.core.backbones import BACKBONES, Weights
 from convsmith.core.layers import Shape, Subnetwork
 from convsmith.core.work import Problem
 from convsmith.modules.backbone import Inheriting, timm_model
+from convsmith.modules.folding import FixedNormRow
 
 # timm's blocks that run their parts in the order in which they list them.
 _MOBILE_BLOCKS = ("ConvBnAct", "DepthwiseSeparableConv", "InvertedResidual", "UniversalInvertedResidual")
@@ -34,7 +35,7 @@ class Block(nn.Module):
             last = dense[-1]
             first = next(p for p in range(dense[-2] + 1, last + 1) if p in convs or _is_gate(layers[p]))
         self.expand, self.mix, self.project = (
-            nn.Sequential(*part) for part in (layers[:first], layers[first:last], layers[last:])
+            FixedNormRow(*part) for part in (layers[:first], layers[first:last], layers[last:])
         )
         self.shortcut, self.after = shortcut, after
 
@@ -222,10 +223,16 @@ class SubnetworkBackbone(Inheriting):
     def unfreeze(self, share: float) -> None:
         """In whole blocks."""
         self.body[: round((1 - share) * len(self.body))].requires_grad_(False)
+        for row in self.modules():
+            if isinstance(row, FixedNormRow):
+                row.freeze_wide_depthwise()
 
     def train(self, mode: bool = True) -> Self:
         """Its statistics stay as they were inherited. A batch's would undo the fit of the blocks and the head."""
-        return super().train(False)
+        super().train(False)
+        for row in self.modules():
+            row.training = mode and isinstance(row, FixedNormRow)
+        return self
 
     def fold(self) -> None:
         """It then runs faster, but can't be trained or stored."""

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from convsmith.core.trial import Trial
+from convsmith.core.trial import Trial, pareto_front
 from convsmith.report.story import story
-from convsmith.store import STAGE_ENDS, Store
+from convsmith.store import MEASURED, STAGE_ENDS, Store
 
 _STAGE_ORDER = {"finish": 0, "tune": 1, "find": 2}
 _FAR, _QUICK_MS = 5, 2
@@ -40,20 +40,15 @@ def leaderboard(trials: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return sorted(scored, key=lambda trial: (_STAGE_ORDER[trial["stage"]], -trial["score"], -trial["merit"]))
 
 
-def pareto_front(trials: list[dict[str, Any]]) -> list[int]:
-    """The find trials that no faster one beats, fastest first."""
-    found = [trial for trial in trials if trial["stage"] == "find" and trial["score"] is not None]
-    front: list[dict[str, Any]] = []
-    for trial in sorted(found, key=lambda trial: (trial["latency_ms"], -trial["score"])):
-        if not front or trial["score"] > front[-1]["score"]:
-            front.append(trial)
-    return [trial["id"] for trial in front]
+def front_rows(shown: dict[str, Any]) -> list[dict[str, Any]]:
+    """The Pareto front, with measurements in place of estimates where there are any."""
+    rows, measured = {trial["id"]: trial for trial in shown["trials"]}, shown["measured"]
+    return [rows[key] | measured.get(str(key), {}) | {"measured": str(key) in measured} for key in shown["pareto"]]
 
 
 def best_small_trial(shown: dict[str, Any]) -> dict[str, Any] | None:
     """The best of the Pareto front that is far quicker and smaller than the delivered model."""
-    best = shown["best"]
-    front = [trial for trial in shown["trials"] if trial["id"] in shown["pareto"]]
+    best, front = shown["best"], front_rows(shown)
     small = [t for t in front if _FAR * t["latency_ms"] < best["latency_ms"] and t["params"] < best["params"]]
     return max(small, key=lambda trial: trial["score"], default=None) if best["latency_ms"] > _QUICK_MS else None
 
@@ -71,7 +66,8 @@ def overview(store: Store, status: str | None = None) -> dict[str, Any]:
         "overran": store.get("overran"),
         "trials": trials,
         "story": story(stored, store.get(STAGE_ENDS, [])),
-        "pareto": pareto_front(trials),
+        "pareto": [trial.id for trial in pareto_front(stored)],
+        "measured": store.get(MEASURED, {}),
         "greedy": store.get("greedy"),
         "best": store.get("delivered"),
         "test_looks": store.get("test_looks", 0),

@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from convsmith.core.architecture import Architecture
 from convsmith.core.layers import Shape
 from convsmith.report import analysis, figures, wording
-from convsmith.report.overview import leaderboard, overview
+from convsmith.report.overview import front_rows, leaderboard, overview
 from convsmith.report.tables import write_csv
 from convsmith.store import PREDICTIONS, Store, write_atomically
 
@@ -44,7 +44,7 @@ def _search_parts(shown: dict[str, Any], metric: str, plots: Plots) -> dict[str,
     return {
         "later": [trial for trial in leaderboard(scored) if trial["stage"] != "find"][:10],
         "found": leaderboard(in_order)[:10],
-        "front": [found[number] for number in shown["pareto"]],
+        "front": front_rows(shown),
         "decisions": analysis.decisions_that_mattered(in_order),
         "agreement": analysis.rank_agreement(scored),
     }
@@ -104,7 +104,7 @@ def write_report(store: Store, status: str | None = None) -> Path:
     write_atomically(store.folder / "trials.csv", table.getvalue())
 
     pages = Environment(loader=PackageLoader("convsmith.report", "."), autoescape=True, undefined=StrictUndefined)
-    filters = "percent", "interval", "short_count", "duration", "megabytes", "file_size"
+    filters = "percent", "interval", "short_count", "duration", "megabytes", "file_size", "footprint_cells"
     pages.filters |= {name: getattr(wording, name) for name in filters}
     command, settings = analysis.repeat_command(config, store.get("data"), private)
     page = pages.get_template("page.html").render(

@@ -22,6 +22,12 @@ def megabytes(size_mb: float) -> str:
     return f"{size_mb:.3g} MB" if size_mb < 1000 else f"{size_mb:,.0f} MB"
 
 
+def footprint_cells(trial: dict[str, Any]) -> tuple[str, str]:
+    """Its size and its latency. An estimate is marked."""
+    mark = "" if trial.get("measured") else "~"
+    return mark + megabytes(trial["size_mb"]), f"{mark}{trial['latency_ms']:.2f}"
+
+
 def file_size(best: dict[str, Any]) -> str:
     """Format 1 didn't store it, and was always in float32."""
     if "size_mb" not in best:

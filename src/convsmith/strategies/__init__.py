@@ -10,6 +10,7 @@ STRATEGIES = {
     "bayes": "bayes.BayesianSearch",
     "qlearning": "qlearning.TabularQ",
     "random": "simple.RandomSearch",
+    "starts": "simple.StartsAlone",
     "grid": "simple.Grid",
     "evolution": "simple.Evolution",
     "controller": "recurrent.Controller",

@@ -29,6 +29,7 @@ class Strategy(ABC):
 
     draws: int | None = 100  # of its own, before it falls back on random ones
     uses_starts = True
+    exhaustive = True  # when it has no candidate of its own left, it goes on with any other
 
     def __init__(self, space: Space[Any], config: Config | None = None) -> None:
         self.space, self.config = space, config or Config()
@@ -77,7 +78,7 @@ class Strategy(ABC):
 
         by_chance = islice(self.random_points(rng), _RANDOM_DRAWS)
         in_order = islice(self.space.enumerate(), len(self.proposed) + _LONGEST_SCAN)
-        for point in chain(self._starts, own(), by_chance, in_order):
+        for point in chain(self._starts, own(), *((by_chance, in_order) if self.exhaustive else ())):
             if self.is_new(point) and point.candidate not in refused and self.space.allows(point.candidate):
                 if worthwhile and not worthwhile(point.candidate):
                     refused.add(point.candidate)
@@ -98,6 +99,9 @@ class Strategy(ABC):
         """Higher is better. None, or a score that isn't finite, is a failure."""
         self._told.add(point.candidate)
         self.results.append((point, score if score is not None and math.isfinite(score) else -math.inf))
+
+    def is_start(self, candidate: Hashable) -> bool:
+        return any(start.candidate == candidate for start in self._starts)
 
     def is_new(self, point: Point[Any]) -> bool:
         return point.candidate not in self._places

@@ -13,6 +13,16 @@ class RandomSearch(Strategy):
         return self.random_points(rng)
 
 
+class StartsAlone(Strategy):
+    """A control: what the plan makes of the space's strong starts, with no search."""
+
+    exhaustive = False
+
+    def candidates(self, rng: Random, progress: float) -> Iterator[Point[Any]]:
+        if not self.results and not any(self.space.allows(start.candidate) for start in self._starts):
+            yield from self.random_points(rng)  # or there would be no model
+
+
 class Grid(Strategy):
     draws = 20_000
     uses_starts = False

@@ -39,8 +39,7 @@ def augment(images: Tensor, phases: Tensor, recipe: Recipe) -> Tensor:
         mode = "bilinear" if recipe.rotate or recipe.zoom else "nearest"
         images = F.grid_sample(images, grid, mode, "reflection", align_corners=False)
     if recipe.contrast:
-        mean = images.mean((2, 3), keepdim=True)
-        images = mean + (images - mean) * (1 + uniform(recipe.contrast)[:, None])
+        images = torch.lerp(images.mean((2, 3), keepdim=True), images, 1 + uniform(recipe.contrast)[:, None])
     if recipe.noise:
         images = images + recipe.noise * torch.randn_like(images)
     if recipe.cutout:

@@ -51,8 +51,7 @@ class Images:
     def __getitem__(self, indices: Tensor) -> Tensor:
         if self._held is None:
             parts = list(self._read(indices.numpy()))
-            images = parts[0] if len(parts) == 1 else torch.cat(parts)
-            return images.contiguous(memory_format=torch.channels_last)
+            return parts[0] if len(parts) == 1 else torch.cat(parts)
         if not hardware().holds_images:  # filled as needed, so that a short trial reads only what it uses
             self._hold(np.unique(indices.numpy()[self._missing[indices.numpy()]]))
         return self._held[indices].float().permute(0, 3, 1, 2)
@@ -65,9 +64,11 @@ class Images:
 
     def prepared(self, levels: Tensor) -> Tensor:
         planes = levels.permute(0, 3, 1, 2)
-        if self._resize:
-            planes = self._resize(planes.to(torch.float32, memory_format=torch.contiguous_format))
-        return self._standardise(planes.float())
+        if not self._resize:
+            return self._standardise(planes.float())
+        planes = planes.to(torch.float32, memory_format=torch.contiguous_format)
+        # The two commute, so the scaling goes where there are fewer pixels.
+        return self._standardise(self._resize(planes)) if self._shrunk else self._resize(self._standardise(planes))
 
     def _make_room(self) -> None:
         size = (len(self._rows), *self.shape[1:], self.shape.channels)

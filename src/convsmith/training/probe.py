@@ -29,7 +29,7 @@ class Probe(NamedTuple):
     head: dict[str, Tensor]
     logits: np.ndarray  # of the first validation images
     indices: np.ndarray  # of the images that it had time for
-    features: Tensor  # of those, standardised
+    features: Tensor  # of those
 
 
 def fit_probe(data: TrainingData, job: Assignment, deadline: float | None) -> Probe:
@@ -78,7 +78,7 @@ def fit_head(data: TrainingData, job: Assignment, order: np.ndarray, features: T
     labels = torch.from_numpy(data.labels[order]).to(where)
     held_out = torch.from_numpy(data.folds[order] == 0).to(where)
     centre, spread = standardising(features[~held_out])
-    features = (features - centre) / spread
+    given, features = features, (features - centre) / spread
 
     def fitted(rows: Tensor, penalty: float, start: Tensor | None) -> Tensor:
         return _logistic(features[rows], labels[rows], _class_weights(data, labels[rows], balance), penalty, start)
@@ -93,7 +93,7 @@ def fit_head(data: TrainingData, job: Assignment, order: np.ndarray, features: T
     if job.trial.fidelity.refit:
         head = fitted(torch.ones_like(held_out), penalty, head)
     weight = head[:, :-1] / spread
-    return Probe({"weight": weight, "bias": head[:, -1] - weight @ centre}, logits, order, features)
+    return Probe({"weight": weight, "bias": head[:, -1] - weight @ centre}, logits, order, given)
 
 
 def reading_order(data: TrainingData, most_val: int | None) -> np.ndarray:
@@ -127,7 +127,7 @@ def features_of(
     least, done = fewest_probe_images(data.problem.classes), 0
     for indices in torch.from_numpy(order).split(batch):
         before = time.monotonic()
-        parts.append(body(images[indices].to(precision)).flatten(1).float())
+        parts.append(body(images[indices].to(precision, memory_format=torch.channels_last)).flatten(1).float())
         if deadline:
             hardware().synchronise()  # or the deadline would be held against work that is only queued
         done += len(indices)

@@ -20,9 +20,10 @@ from convsmith.core.recipe import Recipe
 from convsmith.core.work import Assignment, TrainingData
 from convsmith.modules.backbone import Inheriting
 from convsmith.modules.basic import Whitening
-from convsmith.modules.network import to_bytes
+from convsmith.modules.network import Network, to_bytes
 from convsmith.training import fusing
 from convsmith.training.augment import augment
+from convsmith.training.carrying import carry
 from convsmith.training.distilling import DistillationHead
 from convsmith.training.hardware import autocast, device, hardware, number_type
 from convsmith.training.images import images_of
@@ -62,7 +63,9 @@ class Trainer:
     def __init__(self, data: TrainingData, job: Assignment, train: np.ndarray, val: np.ndarray) -> None:
         self.data, self.job, self.train, self.val = data, job, train, val
         self.recipe, self.fidelity = Recipe(**job.trial.recipe), job.trial.fidelity
-        if hardware().trains_depthwise_in_float32 and Architecture.parse(job.trial.architecture).is_depthwise:
+        architecture = Architecture.parse(job.trial.architecture)
+        healed = isinstance(architecture.backbone, Subnetwork)  # its layers avoid what is slow
+        if hardware().trains_depthwise_in_float32 and architecture.is_depthwise and not healed:
             self.recipe = self.recipe.model_copy(update={"precision": "float32"})
         self.batch = max(2, min(self.recipe.batch, len(train)))
         self.steps = max(self.fidelity.least_steps, math.ceil(self.fidelity.epochs * len(train) / self.batch))
@@ -80,11 +83,10 @@ class Trainer:
         torch.manual_seed(self.job.seed + self.progress.restarts)
         architecture = Architecture.parse(self.job.trial.architecture)
         network = self.network = network_for(architecture, self.data)
-        self._distillation = (
-            DistillationHead(network, architecture, self.data, self.job.teacher_features)
-            if self.job.teacher_features
-            else None
-        )
+        self._distillation = None
+        if teacher := self.job.teacher:
+            settings = self.fidelity.live_images, self.recipe.precision
+            self._distillation = DistillationHead(network, architecture, self.data, teacher, *settings)
         trained = nn.ModuleList(filter(None, (network, self._distillation)))
         trained.to(device(), non_blocking=True, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.images = images_of(self.data, network.shape)
@@ -96,11 +98,15 @@ class Trainer:
                 module.fit(self.images[torch.from_numpy(sample)])
             elif self.recipe.init == "xavier" and isinstance(module, nn.Conv2d | nn.Linear):
                 xavier(module)
-        if self.job.weights and not self.progress.restarts:
+        if self.job.weights and self.job.donor:
+            donor = Network(Architecture.parse(self.job.donor), self.data.problem)
+            donor.load_state_dict(load(self.job.weights))
+            carry(network, donor)
+        elif self.job.weights and not self.progress.restarts:
             network.load_state_dict(load(self.job.weights))
         elif isinstance(architecture.layers[-2:][0], Subnetwork) and not self.job.checkpoint:
             start_head(network, self.data, self.train, self.recipe)
-        self._optimiser = Optimiser(trained, self.recipe)
+        self._optimiser = Optimiser(trained.train(), self.recipe)
 
     def _stepper(self, calm: bool) -> Callable[[Tensor], None]:
         step = hardware().accelerated(partial(self._step, self.recipe.calmed() if calm else self.recipe))
@@ -113,7 +119,7 @@ class Trainer:
         images = augment(self.images[indices] if levels is None else self.images.prepared(levels), phases, augmentation)
         with autocast(self.recipe.precision):
             logits = self._classify(images).float()
-            distilled = self._distillation(indices) if self._distillation else None
+            distilled = self._distillation(indices, images) if self._distillation else None
         loss = F.cross_entropy(logits, self._labels[indices], label_smoothing=self.recipe.label_smoothing)
         (loss if distilled is None else loss + distilled).backward()
         self._optimiser.step()

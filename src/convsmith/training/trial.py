@@ -12,14 +12,15 @@ import torch
 
 from convsmith import metrics
 from convsmith.core.architecture import Architecture
+from convsmith.core.recipe import Recipe
 from convsmith.core.trial import Result
-from convsmith.core.work import Assignment, DeviceError, Outcome, TeacherFeatures, TrainingData, useful_threads
+from convsmith.core.work import Assignment, DeviceError, Outcome, Teacher, TrainingData, useful_threads
 from convsmith.families import FAMILIES
 from convsmith.modules.network import to_bytes
-from convsmith.training.distilling import principal_components
+from convsmith.training.distilling import principal_axes, projected, trained_teacher
 from convsmith.training.hardware import hardware
 from convsmith.training.images import images_of
-from convsmith.training.probe import fit_probe
+from convsmith.training.probe import features_of, fit_probe
 from convsmith.training.scoring import symmetries_of
 from convsmith.training.trainer import Trainer
 
@@ -35,12 +36,23 @@ def run_trial(data: TrainingData, job: Assignment) -> Outcome:
     return replace(outcome, result=replace(outcome.result, seconds=time.monotonic() - began))
 
 
-def teach(data: TrainingData, job: Assignment) -> tuple[Result, TeacherFeatures]:
-    """How well a frozen backbone does, and what it sees in each image."""
+def teach(data: TrainingData, job: Assignment) -> tuple[Result, Teacher]:
+    """How well a large network does, and what it sees in each image. One from scratch is trained first."""
     with named_faults():
-        probe = fit_probe(data, job, _set_up(data, job))
-        features = principal_components(probe.features, torch.from_numpy(data.folds[probe.indices] > 0))
-    return scored(probe.logits, data.labels[: len(probe.logits)], job), TeacherFeatures(probe.indices, features)
+        deadline, text, weights = _set_up(data, job), job.trial.architecture, None
+        if FAMILIES[job.trial.family].iterative:
+            outcome = _train(data, replace(job, pause_after=math.inf), deadline)
+            result, weights, indices = outcome.result, outcome.weights, np.arange(len(data.rows))
+            network = trained_teacher(text, weights, data.problem)
+            features = features_of(network, data, indices, Recipe(**job.trial.recipe), None)
+            indices = indices[: len(features)]
+        else:
+            _, logits, indices, features = fit_probe(data, job, deadline)
+            result = scored(logits, data.labels[: len(logits)], job)
+        axes = principal_axes(features[torch.from_numpy(data.folds[indices] > 0)])
+        return result, Teacher(
+            indices, projected(features, axes).half().cpu().numpy(), axes.cpu().numpy(), text, weights
+        )
 
 
 @contextmanager
