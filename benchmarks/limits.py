@@ -15,6 +15,7 @@ from versus import ours, percent
 
 SETS = ("flowers", "grocery", "eurosat", "cifar10", "gtsrb", "elpv")
 SECONDS = 120
+FAR_BEHIND = {("fixed_net", "flowers"), ("fixed_net", "grocery")}  # few large photographs, from scratch
 STARTS_ALONE = ("--strategy", "starts")
 
 
@@ -26,6 +27,7 @@ def rivals(folder, scripts, sides):
     return {
         name: saved("rivals", lambda name=name: measure(name), rival=name, data=folder.name, seconds=SECONDS, side=side)
         for name, side in sides.items()
+        if (name, folder.name) not in FAR_BEHIND
     }
 
 
@@ -40,16 +42,18 @@ def ratios(title, scores, others):
 
 def against_rivals(args, share=None):
     """With a `share`, the limit is that much of the best rival's latency."""
-    runs, names, theirs = [], [], []
+    runs, names, theirs, limits = [], [], [], []
     for folder in (args.folder / name for name in args.sets):
         results = rivals(folder, args.rivals, args.sides)
         # Which score counts is the product's choice, so the run at 2 ms comes first.
         key = {"accuracy": "accuracy", "balanced_accuracy": "balanced"}[at(folder, 2)["metric"]]
         names.append(best := max(results, key=lambda name: results[name][key]))
         theirs.append(results[best][key])
-        runs.append(at(folder, round(share * min(results[best]["ms"], 2), 2) if share else 2))
+        limits.append(round(share * args.latencies.get(best, results[best]["ms"]), 2) if share else 2)
+        runs.append(at(folder, limits[-1]))
     scores = [run["score"] for run in runs]
     rows = [
+        row("Limit, ms", limits, str),
         row("convsmith", scores),
         row("Its ms", runs, lambda run: f"{run['latency_ms']:.2f}"),
         row("Its seconds", runs, lambda run: round(run["seconds"])),
@@ -95,6 +99,8 @@ def main():
     parser.add_argument("--sets", nargs="+", default=SETS)
     sides = {"mobile_probe": 288, "mobile": 224, "fixed_net": None}
     parser.add_argument("--sides", type=json.loads, default=sides, help="each rival's largest that meets 2 ms")
+    latencies = {"mobile_probe": 1.75, "mobile": 1.92}
+    parser.add_argument("--latencies", type=json.loads, default=latencies, help="at those, on the quiet machine")
     args = parser.parse_args()
     for part in args.parts:
         parts[part](args)

@@ -20,7 +20,16 @@ from convsmith.core.architecture import Architecture
 from convsmith.core.backbones import BACKBONES, DEFAULTS
 from convsmith.core.layers import Shape
 from convsmith.core.trial import Result
-from convsmith.core.work import Footprint, Machine, Outcome, Problem, Teacher, TrainingData, fewest_probe_images
+from convsmith.core.work import (
+    Footprint,
+    Machine,
+    Outcome,
+    Problem,
+    Teacher,
+    TrainingData,
+    fewest_probe_images,
+    useful_threads,
+)
 from convsmith.engine import delivery, dispatch, opening
 from convsmith.engine.presets import configure
 from convsmith.engine.progress import Listener
@@ -122,7 +131,9 @@ class Simulation:
             speed /= {"fine-tuned": 3.5, "healed": 2.5}.get(trial.family, 1)
         else:
             speed = machine.training_macs / (trial.macs + 1e5 * len(list(architecture)))
-        threads = min(trial.fidelity.threads, 1 + trial.macs * trial.recipe["batch"] // 10**9)
+        threads = min(
+            trial.fidelity.threads, useful_threads(trial.macs * trial.recipe["batch"], architecture.is_depthwise)
+        )
         quirks = self._quirk(trial.family, layer and layer.name) * self._quirk(trial.architecture, spread=0.1)
         return speed * threads**0.85 * quirks * math.exp(self.world.jitter * self.rng.normal())
 
@@ -208,7 +219,7 @@ class Simulation:
                 for file in files
             ]
             times = [time * self._load for time in times]
-            return patience if min(times) > hoped else 0.12 * len(files), times
+            return patience if times[0] > hoped else 0.15 * len(files), times
         if name == "quantised_copy":
             task.arguments[2].touch()
             noise = self.rng.normal(0, self.world.int8_noise, (20, self.data.problem.classes))

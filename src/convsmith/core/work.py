@@ -114,9 +114,12 @@ class Footprint:
     int8: bool = False
 
 
-def useful_threads(macs_a_step: float) -> int:
-    """With less than a billion multiply-adds each, threads spend their time waiting for each other."""
-    return 1 + int(macs_a_step // 10**9)
+def useful_threads(macs_a_step: float, depthwise: bool) -> int:
+    """With less than a billion multiply-adds each, threads spend their time waiting for each other.
+
+    A depthwise network's time goes on moving values, and is about ten times what its multiply-adds say.
+    """
+    return 1 + int(macs_a_step * (10 if depthwise else 1) // 10**9)
 
 
 def fewest_probe_images(classes: int) -> int:

@@ -44,7 +44,7 @@ class Costs:
 
     def _guess(self, trial: Trial, architecture: Architecture) -> float:
         fidelity = trial.fidelity
-        threads = min(fidelity.threads, useful_threads(trial.macs * trial.recipe["batch"]))
+        threads = min(fidelity.threads, useful_threads(trial.macs * trial.recipe["batch"], architecture.is_depthwise))
         alone = FAMILIES[trial.family].images_per_second(architecture, trial.macs, self.machine)
         return float(alone * threads**_THREAD_EFFICIENCY / fidelity.sharing)
 

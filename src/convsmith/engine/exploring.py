@@ -135,6 +135,8 @@ class Explorer:
         length = 0 if self._epochs(stage) else scheduler.seconds(stage)
         started, reason, refused_at = len(self._trained(stage, scheduler.round.number)), NOTHING_LEFT, -1
 
+        tried = bool(self._trained("find"))  # the first is never left out: it also shows the data's symmetries
+
         def next_trial() -> Trial | None:
             nonlocal started, reason, refused_at
             if refused_at == history.results:  # nothing has been learned since
@@ -143,7 +145,7 @@ class Explorer:
             trial, reason = None, _NOTHING_WORTH_IT if scheduler.vetoes else NOTHING_LEFT
             if count and started >= count:
                 reason = COUNTED
-            elif history.trials and end is not None and clock() + 0.4 * length > end:
+            elif (started or tried) and end is not None and clock() + 0.4 * length > end:
                 reason = OUT_OF_TIME
             else:
                 trial = propose(min(max(by_clock, started / count if count else 0), 1.0))

@@ -78,11 +78,11 @@ class Footprints:
         return round(size * self.factors.get(f"{_key(architecture, int8)} size", 1.0))
 
     def correct(self, architecture: Architecture, measured: Footprint, limit: float | None) -> None:
-        """A later timing that is slower, but within the limit, more likely shows a busy machine than a wrong factor."""
+        """A later timing that is slower, but well within the limit, more likely shows a busy machine."""
         key, int8 = _key(architecture, measured.int8), measured.int8
         earlier, self.factors[key] = self.factors.get(key), 1.0
         self.factors[key] = _MARGIN * measured.latency / self.latency(architecture, int8)
-        if earlier is not None and (earlier == _REFUSED or measured.latency <= (limit or math.inf)):
+        if earlier is not None and (earlier == _REFUSED or _MARGIN * measured.latency <= (limit or math.inf)):
             self.factors[key] = min(earlier, self.factors[key])
         if (excess := measured.size / self.size(architecture, int8)) > 1:
             self.factors[f"{key} size"] = self.factors.get(f"{key} size", 1.0) * excess * 1.01

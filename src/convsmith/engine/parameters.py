@@ -16,7 +16,9 @@ MOST_STRETCH = 2.5
 LATEST_END = {"find": 0.18, "tune": 0.28}
 # Screening takes this share of the budget before those stages, or up to the second if nothing else can use it.
 SCREEN_SHARE, MOST_SCREEN_SHARE = 0.15, 0.35
-# The best of them are then fitted properly, for this share: a score that was picked from hundreds is partly luck.
+# The find and tune stages then have what is left of their share.
+AFTER_SCREENING = LATEST_END["tune"] - SCREEN_SHARE
+# The best screened are fitted properly, for this share: a score that was picked from hundreds is partly luck.
 CONFIRM_SHARE = 0.05
 # It scores on this many images times the square root of the budget, so more time buys both more and surer scores ...
 SCREEN_SCALE = 12

@@ -30,9 +30,9 @@ class Scheduler:
 
     vetoes = True
 
-    def __init__(self, context: PlanningContext, current: Round, began: float) -> None:
-        """`began` is when the round's first trial could start."""
-        self.context, self.round, self.began = context, current, began
+    def __init__(self, context: PlanningContext, current: Round, began: float, screened: bool = False) -> None:
+        """`began` is when the round's first trained trial could start."""
+        self.context, self.round, self.began, self._screened = context, current, began, screened
         self.usable = None if current.end is None else max(current.end - began - context.costs.closing, 1e-3)
 
     @cached_property
@@ -50,7 +50,8 @@ class Scheduler:
 
     def end(self, stage: Stage, start: float) -> float | None:
         """On the run's clock, for a stage that begins at `start`."""
-        return self.usable and self.began + self.usable * parameters.LATEST_END[stage]
+        share = parameters.AFTER_SCREENING if self._screened else parameters.LATEST_END[stage]
+        return self.usable and self.began + self.usable * share
 
     def count(self, stage: Stage) -> int | None:
         """None: as many as the time allows."""
@@ -103,8 +104,8 @@ def has_fixed_stages(config: Config, current: Round) -> bool:
     return current.end is None or any(value is not None for value in given)
 
 
-def scheduler_for(context: PlanningContext, current: Round, began: float) -> Scheduler:
-    return (FixedStages if has_fixed_stages(context.config, current) else Scheduler)(context, current, began)
+def scheduler_for(context: PlanningContext, current: Round, began: float, screened: bool = False) -> Scheduler:
+    return (FixedStages if has_fixed_stages(context.config, current) else Scheduler)(context, current, began, screened)
 
 
 class _KnowledgeGradient:

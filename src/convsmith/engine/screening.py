@@ -53,8 +53,8 @@ class Screener:
         spare = 0.0
         if space:  # few images are healed long before the time is up
             start = Candidate(space.complete(space.starts()[0]).candidate.architecture)
-            job = Job(context, "finish", start, context.among(1, Fidelity(2 * FAMILIES["healed"].useful_repeats)))
-            spare = 1 - parameters.LATEST_END["tune"] - (job.most_seconds + job.delivery) / usable
+            job = Job(context, "finish", start, context.among(1, Fidelity(FAMILIES["healed"].useful_repeats)))
+            spare = 1 - parameters.AFTER_SCREENING - (job.most_seconds + job.delivery) / usable
         return usable * min(max(spare, parameters.SCREEN_SHARE), parameters.MOST_SCREEN_SHARE)
 
     @property

@@ -51,12 +51,12 @@ class Session:
             self._warn_if_too_short()
             self._ended("screen", screener.run())
             store.set(**{self._key("began"): self.dispatcher.clock()})
-        scheduler = scheduler_for(context, self.dispatcher.round, store.get(self._key("began")))
+        screened = any(map(is_screened, history.trials.values()))
+        scheduler = scheduler_for(context, self.dispatcher.round, store.get(self._key("began")), screened)
         grow = plan.grow and not context.config.architecture
         explorer = Explorer(
             context, self.dispatcher, scheduler, strategy, lambda: Finisher(Standings(context, history), grow)
         )
-        screened = any(map(is_screened, history.trials.values()))
         if not store.get(self._key("find")):
             if screened:
                 explorer.confirm()

@@ -20,6 +20,7 @@ from convsmith.export.onnx_file import write_onnx
 from convsmith.export.quantising import quantise
 from convsmith.modules.network import Network
 from convsmith.modules.predictor import Predictor
+from convsmith.modules.subnetwork import SubnetworkBackbone
 from convsmith.runtime import standalone
 from convsmith.runtime.model import TOLERANCE, open_session
 
@@ -51,6 +52,9 @@ def write_model(data: TrainingData, members: list[Member], about: dict[str, Any]
     sample = np.load(data.path, mmap_mode="r")[data.rows[np.arange(3) % len(data.rows)]].astype(np.float32)
     with torch.no_grad():
         expected = predictor(torch.from_numpy(sample)).numpy()
+    for module in list(predictor.modules()):
+        if isinstance(module, SubnetworkBackbone):
+            module.fold()  # or the exporter would trace each norm, only to fold it itself
     write_onnx(predictor, sample[:2], folder / "model.onnx")
     del predictor
     session = open_session(folder / "model.onnx", threads=1)

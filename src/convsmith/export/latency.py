@@ -18,7 +18,7 @@ from convsmith.modules.network import Network
 from convsmith.modules.predictor import Predictor
 from convsmith.runtime.model import latency_of, open_session
 
-_ROUNDS, _ROUND_SECONDS = 4, 0.03
+_ROUNDS, _ROUND_SECONDS, _SECONDS = 4, 0.008, 0.15
 
 
 def _noise_images(problem: Problem) -> np.ndarray:
@@ -31,12 +31,13 @@ def time_files(files: Sequence[Path], problem: Problem, hoped: float = math.inf,
 
 
 def time_sessions(sessions: list[Any], problem: Problem, hoped: float = math.inf, patience: float = 0) -> list[float]:
-    """Each one's lowest median over rounds in which they take turns, since a busy machine only ever adds time.
+    """Each one's lowest median over short rounds in which they take turns, since a busy machine only ever adds time.
 
-    While all are slower than `hoped`, it goes on for up to `patience` seconds.
+    While the first is slower than `hoped`, it goes on for up to `patience` seconds.
     """
-    image, lowest, rounds, end = _noise_images(problem), [math.inf] * len(sessions), 0, time.monotonic() + patience
-    while rounds < _ROUNDS or (min(lowest) > hoped and time.monotonic() < end):
+    image, lowest, rounds, began = _noise_images(problem), [math.inf] * len(sessions), 0, time.monotonic()
+    least = _SECONDS * len(sessions)
+    while rounds < _ROUNDS or time.monotonic() - began < (max(patience, least) if lowest[0] > hoped else least):
         lowest = [min(low, latency_of(one, image, _ROUND_SECONDS)) for low, one in zip(lowest, sessions, strict=True)]
         rounds += 1
     return lowest

@@ -73,8 +73,9 @@ def _set_up(data: TrainingData, job: Assignment) -> float | None:
     began, fidelity = time.monotonic(), job.trial.fidelity
     hardware()
     work = job.trial.macs * min(job.trial.recipe["batch"], len(data.rows))
-    torch.set_num_threads(min(fidelity.threads, useful_threads(work)))
-    images = images_of(data, Architecture.parse(job.trial.architecture).input_shape(data.problem.shape))
+    architecture = Architecture.parse(job.trial.architecture)
+    torch.set_num_threads(min(fidelity.threads, useful_threads(work, architecture.is_depthwise)))
+    images = images_of(data, architecture.input_shape(data.problem.shape))
     if fidelity.seconds is None:
         images.upload(math.inf)
         return None
