@@ -168,7 +168,7 @@ class Simulation:
         found = None
         if job.check_symmetries and family != "frozen" and merit > job.record:
             found = self.facts["symmetries"] if share < 0.9 else []
-        merit = merit if job.smooth_score else score
+        merit = (merit if job.smooth_score else score) - job.complexity_penalty
         result = Result("done", score, merit, scored_on, seconds, images, speed, symmetries=found)
         return seconds, Outcome(result, own, None if screened else str(images).encode())
 

@@ -57,7 +57,8 @@ def ours(folder, seconds, *options, seed=0):
         model |= {"metric": shown["metric"], "score": scores[shown["metric"]]}
         candidates = sum(trial["stage"] == "find" for trial in shown["trials"])
         log = [
-            [trial[key] for key in ("stage", "architecture", "score", "ended", "seconds")] for trial in shown["trials"]
+            [trial[key] for key in ("stage", "architecture", "score", "ended", "seconds", "merit")]
+            for trial in shown["trials"]
         ]
         return {"accuracy": scores["accuracy"], "candidates": candidates, "trials": log} | cost | model
 

@@ -153,3 +153,8 @@ def test_norms_that_are_folded_for_training_give_the_gradients_of_plain_ones(mod
         block.expand.training = block.mix.training = block.project.training = folded
         gradients.append(torch.autograd.grad(block(x)[0].square().sum(), list(block.parameters())))
     torch.testing.assert_close(*gradients)
+
+
+def test_what_a_sub_network_removes_is_a_share_of_the_parameters():
+    whole, cut = (Architecture.parse(f"Subnetwork(resnet18,{text})").layers[0] for text in ("9,w88888888", "7,w888888"))
+    assert (whole.removed, cut.removed) == (0, pytest.approx(1 - 2_782_784 / 11_176_512))

@@ -305,6 +305,13 @@ class Subnetwork(Pretrained):
     def share(self) -> float:
         return self.depth / (len(BACKBONES[self.name].blocks) - 1)
 
+    @property
+    def removed(self) -> float:
+        """The share of the backbone's parameters that it does without."""
+        backbone = BACKBONES[self.name]
+        whole = sum(block.whole.params for block in backbone.blocks[:-1]) + backbone.blocks[-1].stump.params
+        return 1 - self.work(Shape(3, backbone.side, backbone.side)).params / whole
+
     @cached_property
     def features(self) -> int:
         blocks = BACKBONES[self.name].blocks

@@ -10,12 +10,13 @@ import numpy as np
 from convsmith.core.architecture import Architecture
 from convsmith.core.backbones import BACKBONES, within
 from convsmith.core.config import Config
+from convsmith.core.layers import Subnetwork
 from convsmith.core.trial import Fidelity, Stage, Trial
 from convsmith.core.work import Assignment, Machine, TrainingData
 from convsmith.engine.costs import Costs
 from convsmith.engine.footprints import Footprints
 from convsmith.engine.recipes import recipe_for
-from convsmith.families import FAMILIES, SCREENED, family_of
+from convsmith.families import FAMILIES, SCREENED, family_of, is_screened
 from convsmith.families.base import Bounds
 from convsmith.spaces import FROM_SCRATCH
 from convsmith.spaces.base import Space
@@ -160,5 +161,8 @@ class PlanningContext:
         complexity_penalty = plan.parsimony * math.log2(
             1 + trial.macs / (_FREE_MACS_A_PIXEL * self.data.problem.shape.area)
         )
+        if is_screened(trial) and isinstance(layer := Architecture.parse(trial.architecture).backbone, Subnetwork):
+            # Of a hundred edits some gain by luck, and healing needs what they remove. So they must beat the noise.
+            complexity_penalty += layer.removed / math.sqrt(2 * trial.planned_images)
         seed = self.config.seed + 7919 * trial.id
         return Assignment(trial, seed, self.metric, plan.smooth_score, complexity_penalty, record, check)
