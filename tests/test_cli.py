@@ -177,7 +177,7 @@ def test_export_and_extension_each_count_a_look_at_the_test_split(root, tmp_path
     about = json.loads((tmp_path / "small/model.json").read_text("utf-8"))
     assert [member["architecture"] for member in about["members"]] == [before["trials"][1]["architecture"]]
     assert cli_json("show", run)["best"] == before["best"]
-    cli("resume", run, "--trials", 2, cwd=tmp_path)
+    convsmith.resume(run, trials=2)
     after = cli_json("show", run)
     assert after["trials"][:5] == before["trials"] and after["status"] == "finished"
     assert len({trial["architecture"] for trial in after["trials"] if trial["stage"] == "find"}) == 5

@@ -16,7 +16,10 @@ from support import class_folders, cli, cli_json, labelled
 
 import convsmith
 from convsmith.core.backbones import BACKBONES
+from convsmith.engine.downloads import Downloads
 from convsmith.modules.profiling import describe, profile
+
+SHORT = {"workers": 1, "plan": {"find_epochs": 1, "finish_epochs": 1, "tune_ratio": 0, "grow": False}}
 
 
 @pytest.fixture
@@ -34,10 +37,19 @@ def save_random_weights(folder, architecture, **options):
     save_file(timm.create_model(architecture, **options).state_dict(), f"{folder}/model.safetensors")
 
 
-def cache_random_weights(environment, name):
-    weights = BACKBONES[name].weights
-    folder = os.path.join(environment["HF_HUB_CACHE"], "models--" + weights.source.replace("/", "--"))
-    save_random_weights(f"{folder}/snapshots/{weights.revision}", weights.architecture)
+@pytest.fixture(scope="module")
+def hub(tmp_path_factory):
+    weights, cache = BACKBONES["dinov2_small"].weights, tmp_path_factory.mktemp("hub")
+    folder = cache / ("models--" + weights.source.replace("/", "--")) / "snapshots" / weights.revision
+    save_random_weights(folder, weights.architecture)
+    return str(cache)
+
+
+@pytest.fixture
+def only_dinov2(hub, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", hub)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", hub)
+    monkeypatch.setattr(Downloads, "_fetch", lambda _: None)
 
 
 def local_backbone(folder, architecture, stated=None, **options):
@@ -54,12 +66,11 @@ def test_the_default_descriptions_are_what_profiling_gives(name):
     assert profile(name, BACKBONES[name].weights) == BACKBONES[name]
 
 
-def test_a_local_backbone_races_and_its_model_opens_without_it(tmp_path, offline):
+def test_a_local_backbone_races_and_its_model_opens_without_it(tmp_path, monkeypatch):
     folder = local_backbone(tmp_path / "My Pathology", "vit_tiny_patch16_224", depth=4, reg_tokens=2, init_values=1.0)
     class_folders(tmp_path / "data")
-    (tmp_path / "short.toml").write_text("[plan]\nfind_epochs = 1\nfinish_epochs = 1\ntune_ratio = 0\ngrow = false")
-    options = ("--backbone", folder.name, "--space", "pretrained", "--no-pretrained", "--config", "short.toml")
-    cli("search", "data", "--out", "run", "--trials", 1, *options, cwd=tmp_path, env=offline)
+    monkeypatch.chdir(tmp_path)
+    convsmith.search("data", "run", trials=1, backbone=folder.name, space="pretrained", pretrained=False, **SHORT)
     weights_hash = hashlib.sha256((folder / "model.safetensors").read_bytes()).hexdigest()
     shutil.rmtree(folder)
     text = (tmp_path / "run/model/model.json").read_text()
@@ -89,40 +100,36 @@ def test_with_no_network_the_search_says_so_and_goes_on(tmp_path, offline):
     assert cli_json("show", tmp_path / "run")["status"] == "finished"
 
 
-def test_frozen_features_race_a_network_from_scratch_and_export(tmp_path, offline):
-    cache_random_weights(offline, "dinov2_small")
+def test_frozen_features_race_a_network_from_scratch_and_export(tmp_path, only_dinov2):
     images, labels = labelled(15)
     np.savez(tmp_path / "five.npz", images=np.concatenate([images, images[..., :2]], 3), labels=labels)
-    (tmp_path / "short.toml").write_text("[plan]\nfind_epochs = 1\nfinish_epochs = 1\ntune_ratio = 0\ngrow = false")
-    cli("search", "five.npz", "--out", "run", "--trials", 2, "--config", "short.toml", cwd=tmp_path, env=offline)
-    shown = cli_json("show", tmp_path / "run")
+    run = convsmith.search(tmp_path / "five.npz", tmp_path / "run", trials=2, **SHORT)
+    shown = run.show()
     assert [trial["family"] for trial in shown["trials"][:2]] == ["scratch", "frozen"]
-    cli("export", "run", "--trial", 2, "--out", "frozen", cwd=tmp_path, env=offline)
+    run.export(2, tmp_path / "frozen")
     model = convsmith.load(tmp_path / "frozen")
     assert model.evaluate(tmp_path / "five.npz")["accuracy"] == 1
     assert sum(weight.numel() for weight in model.module().parameters()) == shown["trials"][1]["params"]
 
 
-def test_under_a_limit_a_large_network_teaches_and_is_not_delivered(tmp_path, offline):
-    cache_random_weights(offline, "dinov2_small")
+def test_under_a_limit_a_large_network_teaches_and_is_not_delivered(tmp_path, only_dinov2):
     class_folders(tmp_path / "data")
     # After four steps at this rate, the small network is still behind its teacher.
-    settings = "[plan]\nfind_epochs = 0.1\nfinish_epochs = 60\ntune_ratio = 0\n[recipe]\nrate = 0.01"
-    (tmp_path / "short.toml").write_text(settings)
-    options = ("--trials", 1, "--max-params", 20_000, "--space", "modern", "--config", "short.toml")
-    cli("search", "data", "--out", "run", *options, cwd=tmp_path, env=offline)
-    shown, page = cli_json("show", tmp_path / "run"), (tmp_path / "run/report.html").read_text("utf-8")
+    options = {"plan": {"find_epochs": 0.1, "finish_epochs": 60, "tune_ratio": 0}, "recipe": {"rate": 0.01}}
+    run = convsmith.search(
+        tmp_path / "data", tmp_path / "run", trials=1, workers=1, max_params=20_000, space="modern", **options
+    )
+    shown, page = run.show(), (tmp_path / "run/report.html").read_text("utf-8")
     assert "learned to predict the features of <code>Resize(" in page
     assert all(trial["params"] <= 20_000 for trial in shown["trials"]) and shown["best"]["test"]["accuracy"] == 1
     assert sum(weight.numel() for weight in convsmith.load(tmp_path / "run").module().parameters()) <= 20_000
 
 
-def test_sub_networks_are_screened_and_exported_within_a_size(tmp_path, offline):
+def test_sub_networks_are_screened_and_exported_within_a_size(tmp_path):
     folder = local_backbone(tmp_path / "own", "mobilenetv3_small_050")
     class_folders(tmp_path / "data")
-    (tmp_path / "short.toml").write_text("[plan]\nfinish_epochs = 2")
-    options = ("--backbone", folder, "--no-pretrained", "--space", "subnetwork", "--max-size", "400KB")
-    cli("search", "data", "--out", "run", "--trials", 6, *options, "--config", "short.toml", cwd=tmp_path, env=offline)
+    options = {"backbone": str(folder), "pretrained": False, "space": "subnetwork", "max_size": "400KB"}
+    convsmith.search(tmp_path / "data", tmp_path / "run", trials=6, workers=1, plan={"finish_epochs": 2}, **options)
     shutil.rmtree(folder)
     run, images = convsmith.load(tmp_path / "run"), labelled(2)[0]
     assert [trial["family"] for trial in run.show()["trials"] if trial["stage"] == "find"] == ["subnetwork"] * 6

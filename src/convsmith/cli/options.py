@@ -65,7 +65,7 @@ SEARCH = {
         "Model",
         str,
         "NAME",
-        "bayes (the default), qlearning, random, grid, evolution, controller, hybrid or progressive.",
+        "bayes (the default), qlearning, random, starts, grid, evolution, controller, hybrid or progressive.",
     ),
     "space": _option(
         "Model",

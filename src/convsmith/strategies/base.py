@@ -14,7 +14,7 @@ from convsmith.core.config import Config
 from convsmith.spaces.base import Point, Space
 
 _RANDOM_DRAWS = 300
-_LONGEST_SCAN = 20_000
+_LONGEST_SCAN = 3000
 
 
 @dataclass(frozen=True)
