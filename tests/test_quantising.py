@@ -6,16 +6,22 @@ import sys
 import numpy as np
 import onnx
 import pytest
+import torch
 from onnx import numpy_helper
 from scipy.special import expit
-from support import QUICK, labelled
+from support import QUICK, labelled, training_data_of
 
 import convsmith
 from convsmith import metrics
 from convsmith.core.config import size_in_bytes
 from convsmith.core.errors import InputError
+from convsmith.core.work import Machine
 from convsmith.data.dataset import Dataset
+from convsmith.engine.footprints import Footprints
+from convsmith.export.onnx_file import write_onnx
 from convsmith.export.quantising import quantise
+from convsmith.modules.network import Network
+from convsmith.modules.predictor import Predictor
 from convsmith.runtime.model import open_session
 
 
@@ -37,7 +43,7 @@ def test_a_quantised_token_does_not_depend_on_the_others_in_its_batch(tmp_path):
     model.graph.node[0].name = "product"
     model.graph.initializer.append(numpy_helper.from_array(weights, "w"))
     onnx.save(model, exact := tmp_path / "exact.onnx")
-    quantise(exact, small := tmp_path / "small.onnx", tokens, transformer=True)
+    quantise(exact, small := tmp_path / "small.onnx", tokens, "tokens")
     together, alone = (open_session(small, 1).run(None, {"x": x})[0] for x in (tokens, tokens[:1]))
     np.testing.assert_allclose(together[:1], alone, rtol=1e-6)
     assert ((together - tokens @ weights).std((1, 2)) < 0.03 * (tokens @ weights).std((1, 2))).all()
@@ -75,3 +81,20 @@ def test_twice_the_latency_must_remove_a_twentieth_of_the_loss_unless_nobody_wou
     before = np.full(100, 0.002)
     after = before * (1 - gain) + np.resize([0.001, -0.001], 100)
     assert metrics.earns_its_latency(before, after, quick, slow) == kept
+
+
+def test_a_mobilenets_weights_alone_shrink_to_the_estimated_size_and_change_little(tmp_path):
+    data = training_data_of(tmp_path / "data", *labelled(5, size=(32, 32)))
+    network = convsmith.Architecture.parse("Resize(96,96) Subnetwork(mobilenetv3_small,8,w8888848,none,2) Softmax(2)")
+    module, exact, small = Network(network, data.problem, False), tmp_path / "exact.onnx", tmp_path / "small.onnx"
+    for weight in module.parameters():
+        weight.data += 0.1 * torch.rand_like(weight) - 0.05
+    predictor = Predictor(data.problem, [module], {"members": [{"scale": 1.0, "views": [[]]}]}).eval()
+    images = np.load(data.path).astype(np.float32)
+    module.layers[0].fold()
+    write_onnx(predictor, images[:2], exact)
+    quantise(exact, small, images, network.int8_method)
+    before, after = (open_session(file, 1).run(None, {"images": images})[0] for file in (exact, small))
+    assert 0 < np.abs(after - before).max() < 0.01
+    estimate = Footprints(Machine(), data.problem.shape).size(network, int8=True)
+    assert small.stat().st_size <= estimate <= 1.15 * small.stat().st_size < exact.stat().st_size / 2

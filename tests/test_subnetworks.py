@@ -95,6 +95,8 @@ def test_a_network_ends_at_the_last_block_that_fits():
 
     # The stem and three stages have 2,782,784, the next block 3,673,088, and the head 3 x (128 + 256 + 1).
     assert [depth(limit) for limit in (2_783_938, 2_783_939, 6_400_000, 6_500_000, 10**8)] == [6, 7, 7, 8, 9]
+    tight = SubnetworkSpace(problem, NAMES, lambda network: network.cost(problem.shape).params <= 150_000)
+    assert [start["backbone"] for start in tight.starts()] == NAMES[1:]  # neither has a whole stage to spare
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, Literal
 
 from convsmith.core import layers as L
 from convsmith.core.backbones import BACKBONES
@@ -64,6 +64,11 @@ class Architecture:
         """In any of its layers."""
         cuts = BACKBONES[self.backbone.name].cuts.values() if self.backbone else ()
         return any(cut.depthwise_values for cut in cuts) or any(isinstance(layer, L.Separable) for layer in self)
+
+    @property
+    def int8_method(self) -> Literal["tokens", "weights", "static"]:
+        """Depthwise layers lose much with int8 activations, and gain little speed, so only their weights shrink."""
+        return "tokens" if self.is_transformer else "weights" if self.is_depthwise else "static"
 
     def input_shape(self, shape: L.Shape) -> L.Shape:
         """What its first real layer sees of images of this shape."""

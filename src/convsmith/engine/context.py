@@ -112,7 +112,7 @@ class PlanningContext:
         config, footprints = self.config, self.footprints
         too_large = config.max_size and footprints.size(architecture) > config.max_size
         too_slow = config.max_latency and footprints.latency(architecture) > config.max_latency
-        return bool(too_large or too_slow) and footprints.can_quantise(architecture)
+        return footprints.int8_helps(architecture, bool(too_large), bool(too_slow))
 
     def small_enough(self, architecture: Architecture) -> bool:
         config = self.config

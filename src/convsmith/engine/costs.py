@@ -72,7 +72,7 @@ class Costs:
     def worth_quantising(self, architecture: Architecture) -> bool:
         """With no limit that needs it. Only the CPU can score an int8 file, so a card's time for that must be kept."""
         footprints = self.footprints
-        if not footprints.can_quantise(architecture) or footprints.latency(architecture) < _WORTH_QUANTISING:
+        if not footprints.int8_is_quicker(architecture) or footprints.latency(architecture) < _WORTH_QUANTISING:
             return False
         testing = footprints.latency(architecture, int8=True) * self.test_images / self.cores
         return not self.tests_on_card or testing < 5 * SLOW_TEST_SECONDS

@@ -65,15 +65,15 @@ class Exporter:
             return replace(form, latency=min(form.latency, self.timer.time_written(path, slowest, form.int8)))
 
         exact = self._call("export", "folder:write_model", context.data, members, about, folder)
-        written = exact = exact if members[0].trial.int8 else settled(exact, file)
-        quantisable = slowest.is_transformer or all(map(context.footprints.can_quantise, networks))
-        needed = context.footprints.can_quantise(slowest) and not self._meets_limits(exact)
+        written = exact = exact if members[0].trial.int8 and slowest.int8_method != "weights" else settled(exact, file)
+        quantisable = slowest.is_transformer or all(map(context.footprints.int8_is_quicker, networks))
+        needed = context.footprints.int8_helps(slowest, *self._breaks(exact))
         wanted = context.measured.worth_quantising(slowest) and self._has_time_to_quantise(exact, began)
-        if quantisable and (needed or wanted) and (small := self._quantise(file, slowest, exact, logits)):
+        if (needed or (quantisable and wanted)) and (small := self._quantise(file, slowest, exact, logits)):
             written = settled(small, file)
         if not self._meets_limits(written):
             self.timer.correct(slowest, dict.fromkeys((exact, written)))
-            limit = "--max-size" if written.size > (context.config.max_size or np.inf) else "--max-latency"
+            limit = "--max-size" if self._breaks(written)[0] else "--max-latency"
             raise OverLimitError(
                 f"the model takes {1000 * written.latency:.3g} ms and {written.size / 1e6:.3g} MB: over {limit}"
             )
@@ -82,7 +82,7 @@ class Exporter:
     def _quantise(self, file: Path, slowest: Architecture, exact: Footprint, logits: np.ndarray) -> Footprint | None:
         """Puts an int8 copy in the file's place, unless that harms it more than it is worth."""
         context, copy = self.context, file.with_name("int8.onnx")
-        small, noise = self._call("export", "folder:quantised_copy", context.data, file, copy, slowest.is_transformer)
+        small, noise = self._call("export", "folder:quantised_copy", context.data, file, copy, slowest.int8_method)
         harm = metrics.harm_of_noise(noise, logits, context.data.labels[: len(logits)], context.metric)
         if self._meets_limits(exact):
             taken = self._meets_limits(small) and harm <= metrics.latency_price(small.latency, exact.latency, floor=0)
@@ -104,8 +104,12 @@ class Exporter:
         return quantising < testing / 2 or now + quantising + testing / 2 < current.end + _LATENESS * current.budget
 
     def _meets_limits(self, footprint: Footprint) -> bool:
+        return not any(self._breaks(footprint))
+
+    def _breaks(self, footprint: Footprint) -> tuple[bool, bool]:
+        """The limit on the size, and that on the latency."""
         config = self.context.config
-        return footprint.latency <= (config.max_latency or np.inf) and footprint.size <= (config.max_size or np.inf)
+        return footprint.size > (config.max_size or np.inf), footprint.latency > (config.max_latency or np.inf)
 
 
 def _note_int8(path: Path) -> None:

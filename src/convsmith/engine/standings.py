@@ -57,6 +57,8 @@ class Standings:
         features = features_of(context, trial.family, self.candidates.get(trial.id) or candidate_of(trial), images)
         if screened:  # they all share the luck of one sample of images
             return features | {"run:screened": 1.0}
+        if earlier and trial.stage == "find":  # how much carried weights are worth shows only in the run
+            return features | {"run:carried": 1.0}
         return features | ({f"run:{trial.id}": 1.0} if trial.stage == "finish" else {})
 
     @cached_property

@@ -55,7 +55,7 @@ class Timer:
         footprints, problem = self.context.footprints, self.context.data.problem
         if not architectures:
             return
-        forms = [(one, int8) for one in architectures for int8 in sorted({False, footprints.can_quantise(one)})]
+        forms = [(one, int8) for one in architectures for int8 in sorted({False, footprints.int8_is_quicker(one)})]
         files = {form: self.folder / f"{number}.onnx" for form, number in zip(forms, self._numbers, strict=False)}
         writing = [(str(one), problem, files[one, False], files.get((one, True))) for one in architectures]
         self.calls(stage, "latency:write_untrained", writing)

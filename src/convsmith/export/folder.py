@@ -63,10 +63,10 @@ def write_model(data: TrainingData, members: list[Member], about: dict[str, Any]
     return Footprint(time_sessions([session], problem)[0], (folder / "model.onnx").stat().st_size)
 
 
-def quantised_copy(data: TrainingData, source: Path, target: Path, transformer: bool) -> tuple[Footprint, np.ndarray]:
+def quantised_copy(data: TrainingData, source: Path, target: Path, method: str) -> tuple[Footprint, np.ndarray]:
     """Also returns how far it moves the logits of the first validation images, as many as a moment allows."""
     pixels = np.load(data.path, mmap_mode="r")
-    quantise(source, target, pixels[data.rows[data.folds > 0][:_CALIBRATION_IMAGES]], transformer)
+    quantise(source, target, pixels[data.rows[data.folds > 0][:_CALIBRATION_IMAGES]], method)
     sessions, noise = [open_session(path, runtime.CORES) for path in (source, target)], []
     end = time.monotonic() + _COMPARING_SECONDS
     for row in data.rows[data.folds == 0][:_MOST_COMPARED]:

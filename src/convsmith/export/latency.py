@@ -54,7 +54,7 @@ def write_untrained(text: str, problem: Problem, exact: Path, small: Path | None
         example = (torch.from_numpy(images),)
         torch.onnx.export(predictor, example, exact, input_names=["images"], opset_version=OPSET, dynamo=False)
     if small:
-        quantise(exact, small, images, architecture.is_transformer)
+        quantise(exact, small, images, architecture.int8_method)
 
 
 def write_some(networks: Sequence[tuple[str, bool]], problem: Problem, folder: Path, seconds: float) -> list[Path]:

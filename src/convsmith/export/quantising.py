@@ -14,13 +14,15 @@ _WEIGHTS = {"per_channel": True, "reduce_range": True}
 _SMALLEST_MATRIX = 128  # a side; those of the resizing are smaller
 
 
-def quantise(source: Path, target: Path, images: np.ndarray, transformer: bool) -> None:
+def quantise(source: Path, target: Path, images: np.ndarray, method: str) -> None:
     """A CNN's ranges are fixed from the images. A transformer's vary too much, so they follow each token."""
     from onnxruntime import quantization
 
     logging.getLogger().setLevel(logging.ERROR)
     model = onnx.load(source)
-    if transformer:
+    if method == "weights":
+        _shrink_weights(model.graph)
+    elif method == "tokens":
         large = {t.name for t in model.graph.initializer if len(t.dims) == 2 and min(t.dims) >= _SMALLEST_MATRIX}
         nodes = [node.name for node in model.graph.node if node.op_type == "MatMul" and node.input[1] in large]
         quantization.quantize_dynamic(model, target, ["MatMul"], nodes_to_quantize=nodes, **_WEIGHTS)
@@ -41,6 +43,29 @@ def quantise(source: Path, target: Path, images: np.ndarray, transformer: bool) 
         model = onnx.load(target)
     del model.graph.value_info[:]
     onnx.save(model, target)
+
+
+def _shrink_weights(graph: Any) -> None:
+    """A scale for each filter. A runtime multiplies them out as it loads the file, so the latency stays as it was."""
+    filters = {node.input[1]: 0 for node in graph.node if node.op_type == "Conv"}
+    for node in (node for node in graph.node if node.op_type == "Gemm"):
+        filters[node.input[1]] = int(not any(given.name == "transB" and given.i for given in node.attribute))
+    kept, nodes = [], []
+    for place, tensor in enumerate(graph.initializer):
+        if tensor.name not in filters:
+            kept.append(tensor)
+            continue
+        weights = numpy_helper.to_array(tensor)
+        others = tuple(axis for axis in range(weights.ndim) if axis != filters[tensor.name])
+        scale = np.abs(weights).max(others, keepdims=True).clip(1e-30) / np.float32(127)
+        levels, steps, wide = (f"int8.{part}{place}" for part in "lsw")
+        kept += map(numpy_helper.from_array, (np.rint(weights / scale).astype(np.int8), scale), (levels, steps))
+        nodes.append(helper.make_node("Cast", [levels], [wide], to=onnx.TensorProto.FLOAT))
+        nodes.append(helper.make_node("Mul", [wide, steps], [tensor.name]))
+    nodes += graph.node
+    del graph.initializer[:], graph.node[:]
+    graph.initializer.extend(kept)
+    graph.node.extend(nodes)
 
 
 class _Images:

@@ -13,6 +13,7 @@ from convsmith.spaces.base import Choose
 from convsmith.spaces.networks import Candidate, NetworkSpace, resize_to, side_of
 
 _SIDES = (32, 48, 64, 80, 96, 112, 128, 160, 192, 224)
+_USUAL_SIDE = 128
 _ENLARGED_SIDE = 192  # small images gain up to here, since the backbones learned from large ones
 
 
@@ -75,4 +76,9 @@ class SubnetworkSpace(NetworkSpace):
                     if self._fits(architecture) and architecture.layers[-2].depth == depth:  # type: ignore[attr-defined]
                         starts.append(start)
                         break
-        return starts
+        return starts or [start for name in self._backbones for start in self._cut_short(name)]
+
+    def _cut_short(self, name: str) -> list[dict[str, Any]]:
+        """Where a limit leaves no stage whole, as a small size does: as deep as fits, at a usual resolution."""
+        start = {"backbone": name, f"{name}.resolution": _USUAL_SIDE}
+        return [start] if self._fits(self.complete(start).candidate.architecture) else []

@@ -37,6 +37,7 @@ REFIT_FROM = 0.8  # the progress at which validation images join the training on
 _CURVE_POINTS = 20
 _SCORING_COST = 0.35  # of an image, against training on it
 _RESTART_RATE = 0.4
+_CARRIED_RATE = 1 / 3  # the full rate would undo what was carried over
 
 
 class DivergedError(ArithmeticError):
@@ -204,7 +205,7 @@ class Trainer:
 
     def _rate_factor(self) -> float:
         recipe, share = self.recipe, self.progress.share
-        factor = _RESTART_RATE**self.progress.restarts
+        factor = _RESTART_RATE**self.progress.restarts * (_CARRIED_RATE if self.job.donor else 1)
         if share < recipe.warmup:
             return factor * max(share / recipe.warmup, 0.05)
         return factor * ((1 - share) / (1 - recipe.warmup) if recipe.schedule == "linear" else 1.0)
