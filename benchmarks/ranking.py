@@ -1,7 +1,7 @@
 """Do short trials predict the finished networks? `python benchmarks/ranking.py CIFAR10_NPZ`.
 
 Twelve variations of the first candidate train briefly under three rules. Each is then widened to about the same cost
-and trained for six times as long. Every training has one core, and is scored on a quarter of the images.
+and trained for nine times as long. Every training has one core, and is scored on a quarter of the images.
 """
 
 import argparse
@@ -39,10 +39,10 @@ CHANGES = (
     {"stages": 4, "depth1": 0},
     {"depth3": 0},
 )
-SECONDS, FINISHED_SECONDS, FINISHED_MACS = 5, 30, 24e6
+SECONDS, FINISHED_SECONDS, FINISHED_MACS = 5, 45, 24e6
 
 
-def outcome(data, network, epochs, seconds, mirror=False, **warm_start):
+def merit(data, network, epochs, seconds, mirror=False):
     from convsmith.training.trial import run_trial
 
     recipe, fidelity = (
@@ -50,11 +50,10 @@ def outcome(data, network, epochs, seconds, mirror=False, **warm_start):
         Fidelity(epochs, seconds, test_time_augmentation=True),
     )
     trial = Trial("find", str(network), recipe, fidelity, 0, 0, 0)
-    return run_trial(data, Assignment(trial, 0, "accuracy", pause_after=1e9, **warm_start))
+    return run_trial(data, Assignment(trial, 0, "accuracy", pause_after=1e9)).result.merit
 
 
-def merits(data, weights, changes):
-    """`weights` are the first candidate's."""
+def merits(data, changes):
     space, machine = ModernSpace(data.problem), Machine(training_macs=1)
 
     def cost(network):
@@ -62,18 +61,14 @@ def merits(data, weights, changes):
 
     first, network = (space.complete(answers).candidate.architecture for answers in (FIRST, FIRST | changes))
     wide = min((network.widened(tenths / 10) for tenths in range(5, 60)), key=lambda w: abs(cost(w) - FINISHED_MACS))
-    seconds, carried = SECONDS * time_factor(cost(network) / cost(first)), {"weights": weights, "donor": str(first)}
     ways = {
-        "From random weights": partial(outcome, data, network, 100, seconds),
-        "The same for a third of the time": partial(outcome, data, network, 100, seconds / 3),
-        "From carried weights, for a third": partial(outcome, data, network, 100, seconds / 3, **carried),
-        "finished": partial(outcome, data, wide, 100, FINISHED_SECONDS, True),
+        "Equal seconds": (network, 100, SECONDS),
+        "Equal epochs": (network, 2, None),
+        "The find stage's rule": (network, 100, SECONDS * time_factor(cost(network) / cost(first))),
+        "finished": (wide, 100, FINISHED_SECONDS, True),
     }
-    if network.layers[0] != first.layers[0]:  # another stem carries nothing
-        ways["From carried weights, for a third"] = ways["From random weights"]
     return {
-        name: saved("ranking", lambda way=way: way().result.merit, way=name, network=str(network))
-        for name, way in ways.items()
+        name: saved("ranking", partial(merit, data, *way), way=name, network=str(network)) for name, way in ways.items()
     }
 
 
@@ -85,9 +80,7 @@ def main():
         data = prepare(
             parser.parse_args().data, DataOptions(test_fraction=0, val_fraction=0.25), Path(folder)
         ).training_data(0)
-        first = ModernSpace(data.problem).complete(FIRST).candidate.architecture
-        weights = processes.submit(outcome, data, first, 100, SECONDS).result().weights
-        rows = list(processes.map(partial(merits, data, weights), CHANGES))
+        rows = list(processes.map(partial(merits, data), CHANGES))
     finished, table = [row.pop("finished") for row in rows], []
     for way in rows[0]:
         short = [row[way] for row in rows]

@@ -18,6 +18,7 @@ from convsmith.core.errors import InputError
 from convsmith.core.work import Machine
 from convsmith.data.dataset import Dataset
 from convsmith.engine.footprints import Footprints
+from convsmith.export.latency import quietest
 from convsmith.export.onnx_file import write_onnx
 from convsmith.export.quantising import quantise
 from convsmith.modules.network import Network
@@ -98,3 +99,8 @@ def test_a_mobilenets_weights_alone_shrink_to_the_estimated_size_and_change_litt
     assert 0 < np.abs(after - before).max() < 0.01
     estimate = Footprints(Machine(), data.problem.shape).size(network, int8=True)
     assert small.stat().st_size <= estimate <= 1.15 * small.stat().st_size < exact.stat().st_size / 2
+
+
+def test_a_quiet_moment_for_one_network_does_not_flatter_it():
+    times = np.array([[2.0, 4], [3, 6], [1, 8], [2, 4], [1.5, 3]])
+    assert quietest(times) == pytest.approx([2**0.5, 8**0.5], rel=0.07) and quietest(times[:, :1]) == [1]

@@ -16,6 +16,7 @@ _INT8_SHARE = 0.4  # of the time of a dense layer in float32
 _GRAPH_BYTES, _LAYER_BYTES = 3000, {None: 700, "weights": 700, "static": 2200, "tokens": 2200}
 _FILTER_BYTES = {"weights": 7, "static": 16, "tokens": 16}  # in int8: its scales, zero points and bias
 _MARGIN = 1.12  # on a measured latency, since the next measurement will differ
+_LAST_MARGIN = 1.05  # the same, between a network's own timing and that of its trained twin
 _REFUSED = 0.0  # as a factor
 
 
@@ -88,7 +89,7 @@ class Footprints:
         key, int8 = _key(architecture, measured.int8 and architecture.int8_method != "weights"), measured.int8
         earlier, self.factors[key] = self.factors.get(key), 1.0
         self.factors[key] = _MARGIN * measured.latency / self.latency(architecture, int8)
-        if earlier is not None and (earlier == _REFUSED or _MARGIN * measured.latency <= (limit or math.inf)):
+        if earlier is not None and (earlier == _REFUSED or _LAST_MARGIN * measured.latency <= (limit or math.inf)):
             self.factors[key] = min(earlier, self.factors[key])
         if (excess := measured.size / self.size(architecture, int8)) > 1:
             key = f"{_key(architecture, int8)} size"

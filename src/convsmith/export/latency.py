@@ -31,16 +31,25 @@ def time_files(files: Sequence[Path], problem: Problem, hoped: float = math.inf,
 
 
 def time_sessions(sessions: list[Any], problem: Problem, hoped: float = math.inf, patience: float = 0) -> list[float]:
-    """Each one's lowest median over short rounds in which they take turns, since a busy machine only ever adds time.
+    """In short rounds, in which they take turns. While the first is slower than `hoped`, for up to `patience` s."""
+    image, rounds, began = _noise_images(problem), list[list[float]](), time.monotonic()
+    while True:
+        rounds.append([latency_of(one, image, _ROUND_SECONDS) for one in sessions])
+        spent = time.monotonic() - began
+        if len(rounds) >= _ROUNDS and spent >= _SECONDS * len(sessions):
+            latencies = quietest(np.array(rounds))
+            if latencies[0] <= hoped or spent > patience:
+                return latencies
 
-    While the first is slower than `hoped`, it goes on for up to `patience` seconds.
+
+def quietest(times: np.ndarray) -> list[float]:
+    """From rounds x networks: their usual ratios, at the pace of the quickest round. A busy machine only adds time.
+
+    Each one's own lowest time would favour whichever had a quiet moment.
     """
-    image, lowest, rounds, began = _noise_images(problem), [math.inf] * len(sessions), 0, time.monotonic()
-    least = _SECONDS * len(sessions)
-    while rounds < _ROUNDS or time.monotonic() - began < (max(patience, least) if lowest[0] > hoped else least):
-        lowest = [min(low, latency_of(one, image, _ROUND_SECONDS)) for low, one in zip(lowest, sessions, strict=True)]
-        rounds += 1
-    return lowest
+    logs = np.log(times)
+    own = np.median(logs - logs.mean(1, keepdims=True), 0)
+    return np.exp(own + (logs - own).mean(1).min()).tolist()  # type: ignore[no-any-return]
 
 
 def write_untrained(text: str, problem: Problem, exact: Path, small: Path | None) -> None:
