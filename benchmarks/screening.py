@@ -1,6 +1,6 @@
 """Does a screening score rank finished sub-networks? `python benchmarks/screening.py FOLDER/flowers`.
 
-A search under 2 ms screens them. Twenty, spread evenly over its ranking, are healed on one core each for 8 epochs, and
+A search of that space under 2 ms screens them. Twenty, spread evenly over its ranking, are healed on one core each for 8 epochs, and
 scored on the test images.
 """
 
@@ -46,7 +46,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=lambda path: Path(path).resolve())
     folder = parser.parse_args().folder
-    log = ours(folder, 120, "--max-latency", "2ms")["trials"]
+    log = ours(folder, 120, "--max-latency", "2ms", "--space", "subnetwork")["trials"]
     screened = sorted((merit, text, end) for stage, text, _, end, _, merit in log if stage == "find" and "Subn" in text)
     print(f"Screened in the first minute: {len({text for _, text, end in screened if end <= 60})}\n")
     merits, texts, _ = zip(

@@ -74,10 +74,16 @@ class Explorer:
             history.store.set(greedy=str(greedy.candidate.architecture))
         return reason
 
-    def confirm(self) -> None:
-        """Fit the best screened candidates properly. Only then can they be compared with others, or delivered."""
+    def confirm(self, starts: int) -> None:
+        """Fit the best screened candidates properly. Only then can they be compared with others, or delivered.
+
+        The best of the first `starts` is among them, since it wasn't picked from many.
+        """
         context, history, number = self.context, self.dispatcher.history, self.scheduler.round.number
-        ranked = filter(is_screened, Standings(context, history, only="find").finalists())
+        ranked = list(filter(is_screened, Standings(context, history, only="find").finalists()))
+        first = [trial for trial in list(filter(is_screened, history.trials.values()))[:starts] if trial.scored]
+        if first and (start := max(first, key=lambda trial: trial.merit)) not in ranked[:2]:
+            ranked = [ranked[0], start, *(trial for trial in ranked[1:] if trial is not start)]
         best = [trial for trial in ranked if context.within_limits(candidate_of(trial).architecture)]
         done, scheduler = {trial.parent for trial in history.of("tune")}, self.scheduler
         end = scheduler.began + CONFIRM_SHARE * (scheduler.usable or 0)
@@ -86,7 +92,10 @@ class Explorer:
             for place, trial in enumerate(best):
                 job, seconds = self._sized("tune", candidate_of(trial), trial.id)
                 seconds = scheduler.seconds("find") if context.timed else seconds
-                if place >= context.workers and self.dispatcher.clock() + min(seconds, job.most_seconds) / 2 > end:
+                if (
+                    place >= max(context.workers, 2 * context.timed)
+                    and self.dispatcher.clock() + min(seconds, job.most_seconds) / 2 > end
+                ):
                     return
                 if trial.id not in done:
                     yield job.trial(seconds, "It is among the best that were screened.")

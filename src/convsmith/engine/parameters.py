@@ -14,8 +14,9 @@ FEWEST_IMAGES = 400
 MOST_STRETCH = 2.5
 # The share of the budget by which each stage ends, whatever the forecast hopes: it may be wrong, and a finish is sure.
 LATEST_END = {"find": 0.18, "tune": 0.28}
-# Screening takes this share of the budget before those stages, or up to the second if nothing else can use it.
-SCREEN_SHARE, MOST_SCREEN_SHARE = 0.15, 0.35
+# Screening takes this share of the budget before those stages, or the second where there are no others.
+# More would mostly fit the sample's luck.
+SCREEN_SHARE, ONLY_SCREEN_SHARE = 0.15, 0.35
 # The find and tune stages then have what is left of their share.
 AFTER_SCREENING = LATEST_END["tune"] - SCREEN_SHARE
 # The best screened are fitted properly, for this share: a score that was picked from hundreds is partly luck.

@@ -11,10 +11,9 @@ from convsmith.core.work import fewest_probe_images
 from convsmith.engine import parameters
 from convsmith.engine.context import PlanningContext
 from convsmith.engine.dispatch import Dispatcher
-from convsmith.engine.jobs import Job
 from convsmith.engine.proposer import Proposer, as_proposed
 from convsmith.engine.schedulers import COUNTED, NOTHING_LEFT, OUT_OF_TIME, has_fixed_stages
-from convsmith.families import FAMILIES, SCREENED, is_screened
+from convsmith.families import SCREENED, is_screened
 from convsmith.spaces.base import Space
 from convsmith.spaces.limited import Limited
 from convsmith.spaces.networks import Candidate
@@ -45,17 +44,11 @@ class Screener:
     def _earlier(self) -> list[Trial]:
         return list(filter(is_screened, self.dispatcher.history.trials.values()))
 
-    def _seconds(self, space: Space[Candidate] | None = None) -> float:
-        context, usable = self.context, self._usable or math.inf
-        if self.alone:
-            share = context.config.plan.find_share or parameters.MOST_SCREEN_SHARE
-            return usable * max(share, parameters.COUNTED_SHARE * bool(self.dispatcher.round.trials))
-        spare = 0.0
-        if space:  # few images are healed long before the time is up
-            start = Candidate(space.complete(space.starts()[0]).candidate.architecture)
-            job = Job(context, "finish", start, context.among(1, Fidelity(FAMILIES["healed"].useful_repeats)))
-            spare = 1 - parameters.AFTER_SCREENING - (job.most_seconds + job.delivery) / usable
-        return usable * min(max(spare, parameters.SCREEN_SHARE), parameters.MOST_SCREEN_SHARE)
+    @property
+    def _seconds(self) -> float:
+        share = self.context.config.plan.find_share or parameters.ONLY_SCREEN_SHARE
+        share = max(share, parameters.COUNTED_SHARE * bool(self.dispatcher.round.trials))
+        return (self._usable or math.inf) * (share if self.alone else parameters.SCREEN_SHARE)
 
     @property
     def _images(self) -> int:
@@ -75,7 +68,7 @@ class Screener:
             return context.screened_space()
         if has_fixed_stages(context.config, self.dispatcher.round) or self._images > parameters.MOST_SCREEN_IMAGES:
             return None
-        macs = _SPEED_SHARE * context.costs.machine.inference_macs * self._seconds() / _FEWEST_TRIALS / self._images
+        macs = _SPEED_SHARE * context.costs.machine.inference_macs * self._seconds / _FEWEST_TRIALS / self._images
         space = context.screened_space(macs)
         return space if space and space.starts() else None
 
@@ -91,12 +84,11 @@ class Screener:
         fidelity, images = context.among(context.workers, Fidelity(1)), self._images
         # A resumed run goes on with the share that is left.
         start = clock() - sum(trial.result.seconds for trial in own) / context.workers
-        seconds = self._seconds(whole)
         started, reason, batch = len(own), NOTHING_LEFT, iter(list[Proposal]())
 
         def next_trial() -> Trial | None:
             nonlocal started, reason, batch
-            progress = max((clock() - start) / seconds, started / count)
+            progress = max((clock() - start) / self._seconds, started / count)
             if started and progress >= 1:
                 reason = COUNTED if started >= count else OUT_OF_TIME
                 return None

@@ -59,7 +59,7 @@ class Session:
         )
         if not store.get(self._key("find")):
             if screened:
-                explorer.confirm()
+                explorer.confirm(len(searched.starts()) if (searched := screener.space()) else 0)
             space = context.space(custom, screened)
             self._ended("find", explorer.find(space) if space else None)
             if not history.trials:

@@ -17,7 +17,8 @@ from convsmith.store import Store
 
 LATENCY_FACTORS = "latency_factors"  # the store's fact
 # Seconds of further timing before a network counts as too slow. A written one gets more, since replacing it costs more.
-_PATIENCE, _PATIENCE_ONCE_WRITTEN = 1.0, 4.0
+_PATIENCE, _PATIENCE_ONCE_WRITTEN = 2.0, 4.0
+_SURPRISE = 1.25  # times the estimate: beyond that, a quieter moment is waited for
 _WORTH_TIMING = 3  # times the limit, by the estimate
 
 Calls = Callable[[str, str, Iterable[tuple[object, ...]]], list[Any]]  # a stage, a function of `export`, its arguments
@@ -35,12 +36,10 @@ class Timer:
     _references: dict[Kind, tuple[Path, float]] = field(default_factory=dict)  # each with its lowest latency
     _numbers: Iterable[int] = field(default_factory=count)
 
-    def _time(self, stage: str, files: Mapping[Path, Kind], patience: float) -> list[float]:
+    def _time(self, stage: str, files: Mapping[Path, Kind], hoped: float | None, patience: float) -> list[float]:
         context, kinds = self.context, [kind for kind in self._references if kind in files.values()]
         paths = [*files, *(self._references[kind][0] for kind in kinds)]
-        (times,) = self.calls(
-            stage, "latency:time_files", [(paths, context.data.problem, context.config.max_latency, patience)]
-        )
+        (times,) = self.calls(stage, "latency:time_files", [(paths, context.data.problem, hoped, patience)])
         load = {}
         for kind, now in zip(kinds, times[len(files) :], strict=True):
             file, lowest = self._references[kind]
@@ -48,7 +47,8 @@ class Timer:
         return [time / load.get(kind, 1) for time, kind in zip(times, files.values(), strict=False)]
 
     def time_written(self, file: Path, architecture: Architecture, int8: bool) -> float:
-        return self._time("export", {file: (kind_of(architecture), int8)}, _PATIENCE_ONCE_WRITTEN)[0]
+        limit = self.context.config.max_latency
+        return self._time("export", {file: (kind_of(architecture), int8)}, limit, _PATIENCE_ONCE_WRITTEN)[0]
 
     def measure(self, architectures: Sequence[Architecture], stage: str) -> None:
         """Time them untrained, and correct the estimates for all of their kinds."""
@@ -61,7 +61,8 @@ class Timer:
         self.calls(stage, "latency:write_untrained", writing)
         # Only now, or one core's work would slow the other's.
         kinds = {file: (kind_of(one), int8) for (one, int8), file in files.items()}
-        for ((one, int8), file), latency in zip(files.items(), self._time(stage, kinds, _PATIENCE), strict=True):
+        latencies = self._time(stage, kinds, _SURPRISE * footprints.latency(architectures[0]), _PATIENCE)
+        for ((one, int8), file), latency in zip(files.items(), latencies, strict=True):
             self.correct(one, [Footprint(latency, 0, int8)])  # the two exporters' sizes differ
             if self._references.setdefault(kinds[file], (file, latency))[0] != file:
                 file.unlink(missing_ok=True)
