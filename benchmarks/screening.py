@@ -1,7 +1,7 @@
 """Does a screening score rank finished sub-networks? `python benchmarks/screening.py FOLDER/flowers`.
 
-A search of that space under 2 ms screens them. Twenty, spread evenly over its ranking, are healed on one core each for 8 epochs, and
-scored on the test images.
+A search of that space under 2 ms screens them. Twenty, spread evenly over its ranking, are healed on one
+core each for 8 epochs, and scored on the test images.
 """
 
 import argparse
