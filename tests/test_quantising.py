@@ -101,6 +101,6 @@ def test_a_mobilenets_weights_alone_shrink_to_the_estimated_size_and_change_litt
     assert small.stat().st_size <= estimate <= 1.15 * small.stat().st_size < exact.stat().st_size / 2
 
 
-def test_a_quiet_moment_for_one_network_does_not_flatter_it():
+def test_a_quiet_moment_for_one_network_counts_for_all():
     times = np.array([[2.0, 4], [3, 6], [1, 8], [2, 4], [1.5, 3]])
-    assert quietest(times) == pytest.approx([2**0.5, 8**0.5], rel=0.07) and quietest(times[:, :1]) == [1]
+    assert quietest(times) == pytest.approx([1, 2]) and quietest(times[:, :1]) == [1]

@@ -43,13 +43,13 @@ def time_sessions(sessions: list[Any], problem: Problem, hoped: float = math.inf
 
 
 def quietest(times: np.ndarray) -> list[float]:
-    """From rounds x networks: their usual ratios, at the pace of the quickest round. A busy machine only adds time.
+    """From rounds x networks: their usual ratios, at the quietest moment that any of them had.
 
-    Each one's own lowest time would favour whichever had a quiet moment.
+    A busy machine only adds time, but each one's own lowest would favour whichever was lucky.
     """
     logs = np.log(times)
     own = np.median(logs - logs.mean(1, keepdims=True), 0)
-    return np.exp(own + (logs - own).mean(1).min()).tolist()  # type: ignore[no-any-return]
+    return np.exp(own + (logs - own).min()).tolist()  # type: ignore[no-any-return]
 
 
 def write_untrained(text: str, problem: Problem, exact: Path, small: Path | None) -> None:
