@@ -32,13 +32,13 @@ def write_mnist(folder):
 
 @pytest.fixture
 def served(tmp_path, monkeypatch):
-    """A made-up MNIST on a local server. Yields its arrays, its folder and the paths that were asked for."""
+    """A made-up MNIST on a local server. Yields its arrays, its folder and the paths that convsmith asked for."""
     (folder := tmp_path / "server").mkdir()
     arrays, requests = write_mnist(folder), []
 
     class Handler(SimpleHTTPRequestHandler):
         def log_message(self, *_):
-            requests.append(self.path)
+            requests.extend([self.path] * self.headers["User-Agent"].startswith("convsmith/"))
 
     server = HTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder))
     Thread(target=server.serve_forever, args=[0.01], daemon=True).start()

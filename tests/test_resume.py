@@ -45,7 +45,7 @@ def test_no_kill_loses_a_trial_or_records_one_twice(tmp_path):
     (tmp_path / "settings.toml").write_text(SETTINGS)
     run, rng, kept = tmp_path / "run", random.Random(0), []
     arguments = ["search", "data", "--out", "run", "--config", "settings.toml"]
-    for victim in ("coordinator", "ctrl-c", "worker"):
+    for victim in ("coordinator", "ctrl-c", "sigterm", "worker"):
         with psutil.Popen(
             [*COMMAND, *arguments],
             cwd=tmp_path if "search" in arguments else "/",
@@ -62,10 +62,10 @@ def test_no_kill_loses_a_trial_or_records_one_twice(tmp_path):
             if victim == "worker":
                 workers[0].kill()
             else:
-                process.send_signal(signal.SIGINT if victim == "ctrl-c" else signal.SIGKILL)
+                process.send_signal({"ctrl-c": signal.SIGINT, "sigterm": signal.SIGTERM}.get(victim, signal.SIGKILL))
             errors = process.communicate(timeout=200)[1]
         assert "Traceback" not in errors
-        assert process.returncode == {"coordinator": -9, "ctrl-c": 130, "worker": 0}[victim]
+        assert process.returncode == {"coordinator": -9, "ctrl-c": 130, "sigterm": 143, "worker": 0}[victim]
         assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in psutil.wait_procs(workers, 10)[1])
         assert convsmith.Run(run).show()["status"] == ("finished" if victim == "worker" else "interrupted")
         assert all(trial in finished_trials(run) for trial in kept)

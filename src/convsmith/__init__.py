@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any  # noqa: E402
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from convsmith.api.diagnosing import doctor as doctor
     from convsmith.api.inspecting import inspect as inspect
     from convsmith.api.models import Model as Model
     from convsmith.api.optimizing import optimize as optimize
@@ -36,6 +37,7 @@ _HOMES = {
     "load": "api.runs",
     "Run": "api.runs",
     "Model": "api.models",
+    "doctor": "api.diagnosing",
     "inspect": "api.inspecting",
     "optimize": "api.optimizing",
     "ImageClassifier": "estimator",

@@ -39,7 +39,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         max_size: A hard limit on the ONNX file, such as "2MB".
         pretrained: False trains from scratch, and downloads nothing.
         workers: Worker processes. One for each core by default.
-        device: "cpu" or "cuda". A GPU by default, if there is one.
+        device: "cpu", "cuda" or "mps". A GPU by default, if there is one.
         out: The run's folder; later fits go to `out-2`, `out-3` and so on. By default a temporary one, which lasts
             as long as the estimator.
         progress: Show the search on stderr.

@@ -13,6 +13,8 @@ from pathlib import Path
 from threading import Thread
 from typing import Any
 
+from threadpoolctl import threadpool_info, threadpool_limits
+
 from convsmith.api.reading import dataset_of
 from convsmith.api.terminal import watching
 from convsmith.core.config import Config, checked
@@ -21,6 +23,7 @@ from convsmith.data.dataset import Dataset
 from convsmith.engine.opening import opened
 from convsmith.engine.progress import Clock
 from convsmith.engine.rounds import Round, next_round
+from convsmith.runtime import CORES
 from convsmith.store import DATABASE, Store
 from convsmith.strategies import strategy_named
 
@@ -84,7 +87,8 @@ def _has_results(folder: Path) -> bool:
 def carry_on(store: Store, started: float, progress: bool, custom: dict[str, Any], data: Any) -> None:
     config, clock = checked(Config, store.get("config")), Clock(started, store.get("clock", 0.0))
     strategy = custom.get("strategy") or strategy_named(config.strategy)
-    with watching(progress) as listener, _resumable(store):
+    # NumPy starts a thread for each of the host's cores, whatever the quota.
+    with watching(progress) as listener, _resumable(store), threadpool_limits(_blas_threads(), "blas"):
         dataset = cache(lambda: dataset_of(store, config, data, listener))
         while rounds := store.get("rounds"):
             current = Round(**rounds[0])
@@ -99,6 +103,10 @@ def carry_on(store: Store, started: float, progress: bool, custom: dict[str, Any
             later = [record | {"start": clock()} for record in rounds[1:]]
             overran = round(over, 1) if current.budget and over > max(3, 0.05 * current.budget) else None
             store.set(rounds=later, finished=not later, clock=clock(), overran=overran)
+
+
+def _blas_threads() -> int:
+    return min([CORES, *(library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas")])
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import signal
 import sys
 from collections.abc import Callable
 from itertools import count
@@ -14,7 +15,7 @@ from typer import Argument, Option
 
 import convsmith
 from convsmith.cli import output
-from convsmith.cli.options import DATA, LABELS, PATHS, SEARCH, TIME, TRAINING, Json, taking
+from convsmith.cli.options import DATA, HARDWARE, LABELS, PATHS, SEARCH, TIME, TRAINING, Json, taking
 from convsmith.cli.predictions import check_replaceable, write_predictions
 from convsmith.core.errors import InputError, RunError
 from convsmith.core.text import printable
@@ -38,11 +39,18 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _run(folder: Path, work: Callable[[], Any]) -> None:
+    def stop(number: int, _: object) -> None:
+        raise KeyboardInterrupt(number)
+
+    # Slurm and containers stop a job with it. A container's first process would otherwise ignore it.
+    earlier = signal.signal(signal.SIGTERM, stop)
     try:
         shown = work().show()
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         print(f"Interrupted. To go on: convsmith resume {shlex.quote(str(folder))}", file=sys.stderr)
-        raise typer.Exit(130) from None
+        raise typer.Exit(128 + (interrupt.args or [signal.SIGINT])[0]) from None
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
     output.closing(shown, folder)
 
 
@@ -163,6 +171,14 @@ def report(
 ) -> None:
     """Write report.html again, also for an unfinished run."""
     print(convsmith.Run(run).report(private))
+
+
+@_command("doctor", "doctor --device cuda")
+@taking(HARDWARE)
+def doctor(as_json: Json = False, **options: Any) -> None:
+    """What this machine has, and what a search would use of it."""
+    _print(found := convsmith.doctor(**_given(options)), as_json, output.diagnosis)
+    raise typer.Exit(0 if found["would_use"] else 1)
 
 
 def main() -> None:

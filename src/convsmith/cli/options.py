@@ -46,6 +46,11 @@ TIME = {
     "budget": _option("Time", str, "90s|10m|2h", "Wall clock for the whole job. 10m unless --trials is given."),
     "trials": _option("Time", int, "N", "The number of candidates in the find stage."),
 }
+HARDWARE = {
+    "workers": _option("Hardware", int, "N", "Worker processes. One for each core by default."),
+    "device": _option("Hardware", str, "cpu|cuda|mps", "A GPU by default, if there is one."),
+    "ray": _option("Hardware", str, "ADDRESS", "Run the trials on a Ray cluster."),
+}
 TRAINING = {
     "preset": _option("Model", str, "NAME", "A paper's settings: qpaper, metaqnn or bayespaper."),
     "metric": _option(
@@ -56,9 +61,7 @@ TRAINING = {
     ),
     "no_int8": _option("Model", bool, None, "Keep the model in float32, as OpenCV needs it.", "--no-int8"),
     "private": _option("Model", bool, None, "Keep images, file names and group ids out of the report.", "--private"),
-    "workers": _option("Hardware", int, "N", "Worker processes. One for each core by default."),
-    "device": _option("Hardware", str, "cpu|cuda", "A GPU by default, if there is one."),
-    "ray": _option("Hardware", str, "ADDRESS", "Run the trials on a Ray cluster."),
+    **HARDWARE,
 }
 SEARCH = {
     "strategy": _option(

@@ -136,3 +136,24 @@ def evaluation(scores: dict[str, Any]) -> None:
     ]
     _table(("class", "images", "precision", "recall"), rows)
     _skipped(scores["skipped"])
+
+
+def diagnosis(found: dict[str, Any]) -> None:
+    def sorted_out(things: dict[str, bool], yes: str, no: str) -> str:
+        parts = {word: [name for name, has in things.items() if has == (word == yes)] for word in (yes, no)}
+        return "; ".join(f"{word}: {', '.join(names)}" for word, names in parts.items() if names)
+
+    lines = [
+        ("convsmith", f"{found['convsmith']}, on Python {found['python']} and {found['platform']}"),
+        ("Machine", f"{found['cores']} cores and {found['memory_gb']:g} GB of memory may be used"),
+        ("Libraries", ", ".join(f"{name} {number or 'is missing'}" for name, number in found["libraries"].items())),
+        ("Extras", sorted_out(found["extras"], "installed", "not installed")),
+        ("Weights", sorted_out(found["weights"], "cached", "downloaded when first needed")),
+    ]
+    if used := found["would_use"]:
+        where = f"{used['device']} (GPUs: {used['cards']})" if used["cards"] else "the CPU"
+        numbers = "bfloat16" if used["bfloat16"] else "float32"
+        lines.append(
+            ("A search", f"trains on {where} in {numbers}. Workers: {used['workers']}, threads each: {used['threads']}")
+        )
+    _lines(lines + [("Note", note) for note in found["notes"]])

@@ -189,7 +189,7 @@ class Config(DataOptions):
     # timm names, hf-hub: ids or folders that join the race
     backbone: Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = ()
     workers: PositiveInt | None = None  # processes; by default one for each core
-    device: Literal["cpu", "cuda"] | None = None  # by default a GPU if there is one
+    device: Literal["cpu", "cuda", "mps"] | None = None  # by default a GPU if there is one
     ray: str | None = None  # a cluster's address
     private: bool = False  # keep images, file names and group ids out of the report
     plan: Plan = Plan()

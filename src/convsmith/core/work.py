@@ -53,6 +53,7 @@ class Machine:
     export_macs: float = 4e10  # the same in float32 on the CPU, as the exported model runs
     python_slowness: float = 1.0  # scales the estimates for export and report
     workers_a_card: int = 0  # they take turns on it, so each has that share of its speed while all are busy
+    bfloat16: bool = False  # it trains in that
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from convsmith import __version__
 from convsmith.core.errors import InputError
 from convsmith.data.arrays import Arrays, read_npz
 
@@ -125,6 +126,11 @@ def _fetch(download: Download, file: str) -> Path:
 
     url = download.url.format(file)
     try:
-        return Path(pooch.retrieve(url, f"md5:{download.files[file]}", path=pooch.os_cache("convsmith")))
+        downloader = pooch.HTTPDownloader(
+            headers={"User-Agent": f"convsmith/{__version__}"}
+        )  # some hosts refuse Python's
+        return Path(
+            pooch.retrieve(url, f"md5:{download.files[file]}", None, pooch.os_cache("convsmith"), None, downloader)
+        )
     except (OSError, ValueError) as error:  # pooch raises ValueError on a wrong checksum
         raise InputError(f"can't get {url}: {str(error)[:300]}. With the file in a folder, pass --originals") from None

@@ -9,7 +9,7 @@ from convsmith.core.backbones import BACKBONES
 _CONTACT_SECONDS = 3
 
 
-def _cached(name: str) -> bool:
+def is_cached(name: str) -> bool:
     from huggingface_hub import try_to_load_from_cache
 
     weights = BACKBONES[name].weights
@@ -20,7 +20,7 @@ class Downloads:
     def __init__(self, names: Sequence[str], note: Callable[[str], None]) -> None:
         self._names, self._note = names, note
         self._contacted = False
-        self.missing = [name for name in names if not _cached(name)]
+        self.missing = [name for name in names if not is_cached(name)]
         self._thread = Thread(target=self._fetch if self.missing else None, daemon=True)
         self._thread.start()
 
@@ -47,4 +47,4 @@ class Downloads:
         self._thread.join(_CONTACT_SECONDS if patience is None else min(patience, _CONTACT_SECONDS))
         if self._contacted:
             self._thread.join(patience and max(0, patience - _CONTACT_SECONDS))
-        return [name for name in self._names if _cached(name)]
+        return [name for name in self._names if is_cached(name)]

@@ -38,7 +38,10 @@ def opened(
     """Workers start, and weights download, while the data is decoded."""
     supply = BackboneSupply(store, config, listener.note)
     listener.status(Status("read", current.budget))
-    with TemporaryDirectory() as scratch, acquire_resources(config, supply.needs_timm, listener.note) as resources:
+    with (
+        TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        acquire_resources(config, supply.needs_timm, listener.note) as resources,
+    ):
         dataset = get_dataset()
         backbones = supply.names(resources.exporters)
         data = dataset.training_data(config.seed, store.own_backbones())

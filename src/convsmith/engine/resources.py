@@ -1,6 +1,7 @@
 """Start the right workers for this machine or cluster."""
 
 import os
+import platform
 import shutil
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -8,17 +9,34 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import NamedTuple
 
+import psutil
+
 from convsmith.core.config import Config
 from convsmith.core.errors import InputError, RunError
 from convsmith.core.work import Machine
 from convsmith.runtime import CORES
+from convsmith.runtime.quota import memory_limit
 from convsmith.workers.cluster import connected
 from convsmith.workers.local import LocalWorker
 from convsmith.workers.pool import Worker, WorkerPool
 from convsmith.workers.tasks import Task, TaskError
 
-MOST_WORKERS = 16  # by default: each takes most of a gigabyte
+MOST_WORKERS = 16  # by default
+_WORKER_BYTES, _OTHER_BYTES = 1.5 * 2**30, 2**30  # the second for the coordinator and the export
 _START_SECONDS = 600
+
+
+def usable_memory() -> float:
+    return min(psutil.virtual_memory().total, memory_limit())
+
+
+def _workers_in_memory() -> int:
+    return max(1, int((usable_memory() - _OTHER_BYTES) // _WORKER_BYTES))
+
+
+def worker_count(config: Config) -> int:
+    """On this machine's cores."""
+    return config.workers or min(CORES, MOST_WORKERS, _workers_in_memory())
 
 
 class _Crew(NamedTuple):
@@ -34,11 +52,17 @@ class Resources:
     def __init__(self, config: Config, with_timm: bool, note: Callable[[str], None], stack: ExitStack) -> None:
         self._config, self._with_timm, self._note, self._stack = config, with_timm, note, stack
         self._cluster = stack.enter_context(connected(config.ray)) if config.ray else None
-        if self._cluster and config.device == "cuda" and not self._cluster.cards:
-            raise InputError("--device cuda: the cluster has no GPU")
-        found = self._cluster.cards if self._cluster else shutil.which("nvidia-smi")
+        if (
+            self._cluster
+            and config.device not in (None, "cpu")
+            and not (config.device == "cuda" and self._cluster.cards)
+        ):
+            raise InputError(f"--device {config.device}: the cluster has no such GPU")
+        apple = not self._cluster and (platform.system(), platform.machine()) == ("Darwin", "arm64")
+        found = self._cluster.cards if self._cluster else apple or shutil.which("nvidia-smi")
         hidden = not self._cluster and os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-        self._try_cards = config.device == "cuda" or bool(config.device is None and found and not hidden)
+        self._card = config.device or ("mps" if apple else "cuda")
+        self._try_cards = config.device != "cpu" and bool(config.device or (found and not hidden))
         self._first = self._on_cards() if self._try_cards else self._on_cores()
 
     @property
@@ -71,33 +95,33 @@ class Resources:
         try:
             machine: Machine = self._first.trainers.ready.result()
         except TaskError as error:
-            if self._config.device == "cuda":
-                raise InputError(f"--device cuda: {error}") from None
+            if self._config.device:
+                raise InputError(f"--device {self._card}: {error}") from None
             self._note(f"Training on the CPU. {error}")
             self._first.trainers.close()
             self._first.exporters.close()
             return self._on_cores()
         if not self._cluster:
             cards = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(machine.cards)))).split(",")
-            count = self._config.workers or machine.cards * machine.workers_a_card
+            count = self._config.workers or min(machine.cards * machine.workers_a_card, _workers_in_memory())
             others = [LocalWorker(cards[place % machine.cards], 1) for place in range(1, count)]
-            self._first.trainers.add(others, self._warm_up("cuda", 1, machine.workers_a_card))
+            self._first.trainers.add(others, self._warm_up(self._card, 1, machine.workers_a_card))
         return self._first
 
     def _on_cards(self) -> _Crew:
         """Here, one worker at first: it finds out how many the cards take."""
         if self._cluster:
             workers = self._cluster.workers(self._config.workers, use_cards=True)
-            trainers = self._pool(workers, self._warm_up("cuda", 1, -(-len(workers) // self._cluster.cards)))
+            trainers = self._pool(workers, self._warm_up(self._card, 1, -(-len(workers) // self._cluster.cards)))
         else:
-            trainers = self._pool([LocalWorker(None, 1)], self._warm_up("cuda", 1, self._config.workers))
+            trainers = self._pool([LocalWorker(None, 1)], self._warm_up(self._card, 1, self._config.workers))
         return _Crew(trainers, self._exporter())
 
     def _on_cores(self) -> _Crew:
         if self._cluster:
             workers = self._cluster.workers(self._config.workers, use_cards=False)
             return _Crew(self._pool(workers, self._warm_up("cpu", 1)), self._exporter())
-        count = self._config.workers or min(CORES, MOST_WORKERS)
+        count = worker_count(self._config)
         threads = max(1, CORES // count)
         pool = self._pool([LocalWorker("", threads) for _ in range(count)], self._warm_up("cpu", threads))
         return _Crew(pool, pool, threads, CORES)
@@ -106,7 +130,7 @@ class Resources:
         return self._pool([LocalWorker("", 1)], Task("convsmith.export.onnx_file:rehearse", timeout=_START_SECONDS))
 
     def _warm_up(self, device: str, threads: int, workers: int | None = None) -> Task:
-        arguments = device, self._with_timm, threads, self._config.recipe.precision, workers
+        arguments = device, self._with_timm, threads, self._config.recipe.precision, workers, bool(self._config.device)
         return Task("convsmith.training.warmup:warm_up", arguments, _START_SECONDS)
 
     def _pool(self, workers: Sequence[Worker], warm_up: Task) -> WorkerPool:

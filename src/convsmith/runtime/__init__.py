@@ -2,7 +2,7 @@
 
 from convsmith.runtime.files import read
 from convsmith.runtime.levels import Layout, conformed
-from convsmith.runtime.loading import CORES, Patch, in_parallel, load
+from convsmith.runtime.loading import Patch, in_parallel, load
 from convsmith.runtime.model import Model
 from convsmith.runtime.pixels import (
     FORMAT_VERSION,
@@ -14,6 +14,7 @@ from convsmith.runtime.pixels import (
     as_pixels,
     resized,
 )
+from convsmith.runtime.quota import CORES
 
 __all__ = [
     "CORES",

@@ -15,8 +15,7 @@ from PIL import Image
 
 from convsmith.runtime.files import read
 from convsmith.runtime.pixels import FORMAT_VERSION, Picture, Request, Unreadable, from_pillow, picture_of, resized
-
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+from convsmith.runtime.quota import CORES
 
 A = TypeVar("A")
 B = TypeVar("B")

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from convsmith.runtime.levels import Layout, conformed
-from convsmith.runtime.loading import CORES, in_parallel, load
+from convsmith.runtime.loading import in_parallel, load
 from convsmith.runtime.pixels import FORMAT_VERSION, MissingExtra, Unreadable
+from convsmith.runtime.quota import CORES
 
 TOLERANCE = 2e-3  # in probability, between the ONNX file and PyTorch
 

@@ -3,7 +3,16 @@
 import ast
 from importlib.resources import files
 
-_MODULES = ("pixels", "medical", "tiff", "files", "loading", "levels", "model")  # each after those that it uses
+_MODULES = (
+    "quota",
+    "pixels",
+    "medical",
+    "tiff",
+    "files",
+    "loading",
+    "levels",
+    "model",
+)  # each after those that it uses
 _HEAD = '''"""Predict with an exported convsmith model: `python model.py IMAGE...`, or `Model(folder)` from Python.
 
 `python model.py --time` measures its latency on this machine.

@@ -22,6 +22,8 @@ class Device:
     captures_steps = False  # then the optimiser must keep its state and rates on the device
     fuses_layers = False  # see `fusing`
     trains_depthwise_in_float32 = True  # bfloat16 is slower there
+    copies_safely = False  # without waiting: the source may then be freed at once
+    needs_checking = False  # see `selfcheck`
     start_up_steps = 0  # a training's first, whose time says nothing about the others'
     pixels_a_pass = 2**17  # in a batch that is only scored
     timing_side = 512  # of the matrices by which its speed is measured
@@ -69,6 +71,7 @@ class Device:
 class Cuda(Device):
     name = "cuda"
     holds_images = True
+    copies_safely = True
     captures_steps = True
     fuses_layers = True
     trains_depthwise_in_float32 = False
@@ -112,6 +115,32 @@ class Cuda(Device):
         on_branches(tasks)
 
 
+class Mps(Device):
+    """Apple's GPU, which has no float64 and no graphs. It shares the machine's memory, so it gets one worker."""
+
+    name = "mps"
+    holds_images = True
+    needs_checking = True
+    start_up_steps = 2  # it compiles each new shape
+    pixels_a_pass = 2**19
+    timing_side = 2048
+
+    def cards(self) -> int:
+        return 1
+
+    def share(self, workers: int | None) -> int:
+        return workers or 1
+
+    def has_bfloat16(self) -> bool:
+        return False
+
+    def bytes_for_images(self, resized: bool) -> int:
+        return torch.mps.recommended_max_memory() // 4
+
+    def synchronise(self) -> None:
+        torch.mps.synchronize()
+
+
 def _run_kernels() -> None:
     ones = torch.ones(1, 1, 3, 3, device="cuda")
     F.conv2d(ones, ones).item()
@@ -142,6 +171,8 @@ def _remedy(error: str) -> str:
 def detect() -> Device:
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         return Device("CUDA_VISIBLE_DEVICES is empty.")
+    if torch.backends.mps.is_available():
+        return Mps()
     if error := _kernel_error():
         return Device(f"PyTorch {torch.__version__} can't run on the GPU: {error}.{_remedy(error)}")
     return Cuda()

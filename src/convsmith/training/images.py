@@ -60,7 +60,7 @@ class Images:
         """As decoded, on the device. It doesn't wait for the copy, so the next batch is read while this one trains."""
         buffer = hardware().host_buffer((len(indices), *self._pixels.shape[1:]), self._level_type)
         self._pixels.take(self._rows[indices], 0, buffer.numpy(), "clip")  # the default mode copies twice
-        return buffer.to(device(), non_blocking=True)
+        return buffer.to(device(), non_blocking=hardware().copies_safely)
 
     def prepared(self, levels: Tensor) -> Tensor:
         planes = levels.permute(0, 3, 1, 2)

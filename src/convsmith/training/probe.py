@@ -62,8 +62,8 @@ def start_head(network: Network, data: TrainingData, train: np.ndarray, recipe: 
 def _class_weights(data: TrainingData, labels: Tensor, balance: float) -> Tensor:
     """The images were read with rare classes first, so these weight them back to what the recipe asks for."""
     counts = labels.bincount(minlength=data.problem.classes).clamp(min=1)
-    wanted = torch.from_numpy(np.bincount(data.labels, minlength=len(counts))).to(labels.device) ** (1 - balance)
-    return wanted.float() / counts
+    wanted = torch.from_numpy(np.bincount(data.labels, minlength=len(counts))) ** (1 - balance)
+    return wanted.float().to(labels.device) / counts
 
 
 def standardising(features: Tensor) -> tuple[Tensor, Tensor]:
@@ -120,7 +120,9 @@ def features_of(
     for module in network.layers:
         if isinstance(module, SubnetworkBackbone):
             module.fold()
-    body: nn.Module = network.layers[:-1].to(device(), precision, True, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+    body: nn.Module = (
+        network.layers[:-1].to(device(), precision, hardware().copies_safely, memory_format=torch.channels_last).eval()
+    )  # type: ignore[call-overload]
     images = images_of(data, network.shape)
     batch = max(1, int(pass_share * hardware().feature_batch(network.shape.area)))
     parts: list[Tensor] = []

@@ -57,7 +57,7 @@ def held_out_outputs(
     """What ridge regression says of each fold when it is fitted on the others. One inverse gives them all."""
     centre, spread = standardising(features)
     x, counts = (features - centre) / spread, np.bincount(labels, minlength=classes).clip(min=1)
-    weights = torch.from_numpy((counts / counts.mean()) ** -balance).to(x)
+    weights = torch.from_numpy((counts / counts.mean()) ** -balance).to(x.dtype).to(x.device)
     targets = F.one_hot(torch.from_numpy(labels), classes).to(x) * weights
     kernel = x @ x.T / x.shape[1] + 1 + _RIDGE * torch.eye(len(x), device=x.device)  # the one is the intercept
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(kernel))

@@ -32,6 +32,7 @@ from convsmith.training.optimisers import Optimiser
 from convsmith.training.probe import start_head
 from convsmith.training.sampling import batches
 from convsmith.training.scoring import logits_of
+from convsmith.training.threads import ThreadCount
 
 REFIT_FROM = 0.8  # the progress at which validation images join the training ones
 _CURVE_POINTS = 20
@@ -89,7 +90,7 @@ class Trainer:
             settings = self.fidelity.live_images, self.recipe.precision
             self._distillation = DistillationHead(network, architecture, self.data, teacher, *settings)
         trained = nn.ModuleList(filter(None, (network, self._distillation)))
-        trained.to(device(), non_blocking=True, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        trained.to(device(), non_blocking=hardware().copies_safely, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.images = images_of(self.data, network.shape)
         for module in network.modules():
             if isinstance(module, Inheriting):
@@ -113,7 +114,9 @@ class Trainer:
         step = hardware().accelerated(partial(self._step, self.recipe.calmed() if calm else self.recipe))
         if not self.images.streams_to_card:
             return step
-        return lambda batch: step(batch.to(device(), non_blocking=True), self.images.levels(batch[0].numpy()))
+        return lambda batch: step(
+            batch.to(device(), non_blocking=hardware().copies_safely), self.images.levels(batch[0].numpy())
+        )
 
     def _step(self, augmentation: Recipe, batch: Tensor, levels: Tensor | None = None) -> None:
         indices, phases = batch
@@ -147,6 +150,7 @@ class Trainer:
         stepper, stream, self._noted_at = lru_cache(maxsize=1)(self._stepper), self._batches(), now.step
         self._loss_sum.zero_()
         settled = now.step + hardware().start_up_steps
+        threads, before = ThreadCount(), began
         while now.share < 1:
             if now.step == settled > start.step:  # the schedule's clock starts here, and so does the speed's
                 hardware().synchronise()
@@ -159,6 +163,9 @@ class Trainer:
             if now.step % 16 == 0 or now.step == self.steps:  # or the clock would run ahead of the card
                 hardware().synchronise()
             self._advance(start, spent := time.monotonic() - began, seconds if now.step > settled else None)
+            if seconds is not None:  # without a budget, nothing may depend on the clock
+                threads.note(began + spent - before)
+                before = began + spent
             epoch = self._epoch_just_ended()
             if self._should_stop(epoch):
                 break

@@ -19,6 +19,7 @@ from convsmith.modules.network import Network
 from convsmith.runtime.model import open_session
 from convsmith.training.hardware import autocast, device, hardware, number_type
 from convsmith.training.images import forget_images
+from convsmith.training.selfcheck import check_against_cpu
 from convsmith.training.trial import run_trial
 
 _REFERENCE = "Whiten(2,1) Unit(32,3,1,2) Unit(32,3,1,1) Unit(64,3,1,2) Unit(64,3,1,1) GlobalMax Softmax(2)"
@@ -26,12 +27,16 @@ _PROBLEM = Problem(Shape(3, 32, 32), 2)
 _REFERENCE_PYTHON_SECONDS = 0.0085  # on the machine that the time estimates come from
 
 
-def warm_up(kind: str, with_timm: bool, threads: int, precision: str = "auto", workers: int | None = None) -> Machine:
-    """`kind` is "cpu" or "cuda". `workers` share the cards that this one sees."""
+def warm_up(
+    kind: str, with_timm: bool, threads: int, precision: str = "auto", workers: int | None = None, asked: bool = False
+) -> Machine:
+    """`kind` is "cpu", "cuda" or "mps", which the user may have `asked` for. `workers` share the cards that it sees."""
     if kind == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray shows them even to an actor that asked for none
     if hardware().name != kind:
-        raise DeviceError(hardware().fault)
+        raise DeviceError(hardware().fault if kind == "cuda" and hardware().fault else "PyTorch finds no such GPU.")
+    if hardware().needs_checking:
+        check_against_cpu(must_be_quicker=not asked)
     workers_a_card = hardware().share(workers)
     torch.set_num_threads(threads)
     slowness = [_python_slowness()]
@@ -42,7 +47,7 @@ def warm_up(kind: str, with_timm: bool, threads: int, precision: str = "auto", w
 
     side = hardware().timing_side
     quick = torch.randn(side, side, device=device(), dtype=number_type(precision))
-    images_per_second = (_trial_speed if hardware().captures_steps else _gradient_speed)(precision)
+    images_per_second = (_trial_speed if hardware().holds_images else _gradient_speed)(precision)
     return Machine(
         device=kind,
         cards=hardware().cards(),
@@ -52,6 +57,7 @@ def warm_up(kind: str, with_timm: bool, threads: int, precision: str = "auto", w
         # A shared machine has quick moments, on which a deadline can't rest.
         python_slowness=max(*slowness, _python_slowness()),
         workers_a_card=workers_a_card,
+        bfloat16=number_type(precision) == torch.bfloat16,
     )
 
 

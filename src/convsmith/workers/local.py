@@ -20,6 +20,7 @@ class LocalWorker:
             "OMP_NUM_THREADS": str(threads),
             "GOMP_SPINCOUNT": "20000",  # threads that spin for long starve each other on a busy machine
             "OPENBLAS_NUM_THREADS": "1",
+            "PYTORCH_ENABLE_MPS_FALLBACK": "1",  # Apple's GPU lacks some linear algebra
         }
         if card is not None:
             self._environment["CUDA_VISIBLE_DEVICES"] = card
@@ -33,6 +34,7 @@ class LocalWorker:
             stderr=self._log,
             env=self._environment,
             start_new_session=True,  # Ctrl-C is the coordinator's to handle
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # the same on Windows
         )
 
     def call(self, task: Task) -> Reply:
