@@ -23,7 +23,7 @@ from convsmith.core.trial import Fidelity, Result
 from convsmith.core.work import Assignment, DeviceError, Machine, Outcome, Teacher
 from convsmith.engine import resources
 from convsmith.engine.evaluation import checked
-from convsmith.modules import backbone
+from convsmith.modules import backbone, subnetwork
 from convsmith.spaces import FROM_SCRATCH
 from convsmith.spaces.pretrained import backbone_layers
 from convsmith.training import devices, hardware, images, trial, warmup
@@ -276,7 +276,8 @@ def test_slow_first_steps_use_up_neither_the_schedule_nor_the_speed(use, data, m
 @pytest.fixture
 def untrained_backbones(monkeypatch):
     build = backbone.timm_model
-    monkeypatch.setattr(backbone, "timm_model", lambda weights, _, **options: build(weights, False, **options))
+    for module in (backbone, subnetwork):
+        monkeypatch.setattr(module, "timm_model", lambda weights, _, **options: build(weights, False, **options))
 
 
 @pytest.mark.parametrize("body", ["Unit(8,3)", "Resize(32,32) Pretrained(resnet18,3)"])

@@ -20,6 +20,7 @@ def quantise(source: Path, target: Path, images: np.ndarray, method: str) -> Non
 
     logging.getLogger().setLevel(logging.ERROR)
     model = onnx.load(source)
+    del model.graph.value_info[:]  # some releases of the quantiser transpose a weight, and trip over its old shape
     if method == "weights":
         _shrink_weights(model.graph)
     elif method == "tokens":

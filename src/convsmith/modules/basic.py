@@ -61,7 +61,9 @@ class Whitening(SameConv):
         size = self.kernel_size[0]
         images = F.pad(images.float(), (0, max(size - images.shape[3], 0), 0, max(size - images.shape[2], 0)))
         patches = F.unfold(images, size, stride=size).transpose(0, 1).flatten(1)
-        variances, axes = torch.linalg.eigh((patches @ patches.T).cpu().double() / patches.shape[1])
+        products = patches @ patches.T
+        products = products.cpu() if products.is_mps else products  # which has no float64
+        variances, axes = torch.linalg.eigh(products.double() / patches.shape[1])
         kept = self.out_channels // 2
         filters = (axes / (variances.clamp(min=0) + 5e-4).sqrt()).T[-kept:].reshape(kept, -1, size, size)
         self.weight.copy_(torch.cat([filters, -filters]))
