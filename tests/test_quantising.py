@@ -15,7 +15,8 @@ import convsmith
 from convsmith import metrics
 from convsmith.core.config import size_in_bytes
 from convsmith.core.errors import InputError
-from convsmith.core.work import Machine
+from convsmith.core.layers import Shape
+from convsmith.core.work import Machine, Problem
 from convsmith.data.dataset import Dataset
 from convsmith.engine.footprints import Footprints
 from convsmith.export.latency import quietest
@@ -104,3 +105,18 @@ def test_a_mobilenets_weights_alone_shrink_to_the_estimated_size_and_change_litt
 def test_a_quiet_moment_for_one_network_counts_for_all():
     times = np.array([[2.0, 4], [3, 6], [1, 8], [2, 4], [1.5, 3]])
     assert quietest(times) == pytest.approx([1, 2]) and quietest(times[:, :1]) == [1]
+
+
+def test_int8_keeps_the_fine_detail_that_whitening_brings_out(tmp_path):
+    """Each image is almost flat, at any brightness. Only a texture of a third of a level tells two apart."""
+    rng, problem = np.random.default_rng(0), Problem(Shape(1, 8, 8), 2, (128.0,), (64.0,))
+    images = (rng.uniform(0, 255, (64, 1, 1, 1)) + rng.normal(0, 0.3, (64, 8, 8, 1))).astype(np.float32)
+    torch.manual_seed(0)
+    network = Network(convsmith.Architecture.parse("Whiten(2,2) Unit(8,3) Softmax(2)"), problem)
+    network.layers[0].weight.copy_(200 * (filters := torch.randn(8, 1, 2, 2)).sub_(filters.mean((2, 3), True)))
+    network.layers[0].bias.zero_()
+    predictor = Predictor(problem, [network], {"members": [{"scale": 1.0, "views": [[]]}]}).eval()
+    write_onnx(predictor, images[:2], exact := tmp_path / "exact.onnx")
+    quantise(exact, small := tmp_path / "small.onnx", images, "static")
+    before, after = (open_session(file, 1).run(None, {"images": images})[0][:, 0] for file in (exact, small))
+    assert np.corrcoef(before, after)[0, 1] > 0.97

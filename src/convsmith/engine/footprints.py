@@ -16,7 +16,7 @@ _INT8_SHARE = 0.4  # of the time of a dense layer in float32
 _GRAPH_BYTES, _LAYER_BYTES = 3000, {None: 700, "weights": 700, "static": 2200, "tokens": 2200}
 _FILTER_BYTES = {"weights": 7, "static": 16, "tokens": 16}  # in int8: its scales, zero points and bias
 _MARGIN = 1.12  # on a measured latency, since the next measurement will differ
-_LAST_MARGIN = 1.05  # the same, between a network's own timing and that of its trained twin
+_LAST_MARGIN = 1.08  # the same, between a network's own timing and that of its trained twin
 _REFUSED = 0.0  # as a factor
 
 

@@ -114,9 +114,10 @@ class Session:
                 break
             try:
                 best = self.delivery(choice, store.folder / "model")
-            except OverLimitError:
+            except OverLimitError as error:
                 if not attempts_left or choice.trials[0].architecture in too_slow:
                     raise
+                self.dispatcher.listener.note(f"Trial {choice.trials[0].id} gives way to the next best, as {error}.")
                 too_slow.add(choice.trials[0].architecture)
                 continue
             (store.folder / "model" / PREDICTIONS).replace(store.folder / PREDICTIONS)

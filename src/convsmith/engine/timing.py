@@ -16,56 +16,60 @@ from convsmith.spaces.networks import Candidate
 from convsmith.store import Store
 
 LATENCY_FACTORS = "latency_factors"  # the store's fact
-# Seconds of further timing before a network counts as too slow. A written one gets more, since replacing it costs more.
-_PATIENCE, _PATIENCE_ONCE_WRITTEN = 2.0, 4.0
-_SURPRISE = 1.25  # times the estimate: beyond that, a quieter moment is waited for
+# Seconds of waiting for a quiet moment. A written model gets more, since replacing it costs more.
+_PATIENCE, _PATIENCE_ONCE_WRITTEN = 2.5, 4.0
+_PATIENCE_SHARE = 0.025  # of the budget
 _WORTH_TIMING = 3  # times the limit, by the estimate
 
 Calls = Callable[[str, str, Iterable[tuple[object, ...]]], list[Any]]  # a stage, a function of `export`, its arguments
-Kind = tuple[str, bool]  # and whether it is in int8
+Key = tuple[str, bool]  # a kind of network or one architecture, and whether it is in int8
 
 
 @dataclass
 class Timer:
-    """The first network of each kind is kept, and timed again beside later ones. What has slowed it is taken out."""
+    """Each network is timed beside an earlier one, as like it as there is. What has slowed that one is taken out."""
 
     context: PlanningContext
     store: Store
     calls: Calls
     folder: Path
-    _references: dict[Kind, tuple[Path, float]] = field(default_factory=dict)  # each with its lowest latency
+    _references: dict[Key, tuple[Path, float]] = field(default_factory=dict)  # each with its lowest latency
     _numbers: Iterable[int] = field(default_factory=count)
 
-    def _time(self, stage: str, files: Mapping[Path, Kind], hoped: float | None, patience: float) -> list[float]:
-        context, kinds = self.context, [kind for kind in self._references if kind in files.values()]
-        paths = [*files, *(self._references[kind][0] for kind in kinds)]
-        (times,) = self.calls(stage, "latency:time_files", [(paths, context.data.problem, hoped, patience)])
+    def _time(self, stage: str, files: Mapping[Path, Key], hoped: float | None, patience: float) -> list[float]:
+        keys = [key for key in self._references if key in files.values()]
+        paths = [*files, *(self._references[key][0] for key in keys)]
+        (times,) = self.calls(stage, "latency:time_files", [(paths, self.context.data.problem, hoped, patience)])
         load = {}
-        for kind, now in zip(kinds, times[len(files) :], strict=True):
-            file, lowest = self._references[kind]
-            self._references[kind], load[kind] = (file, min(lowest, now)), max(now / lowest, 1)
-        return [time / load.get(kind, 1) for time, kind in zip(times, files.values(), strict=False)]
+        for key, now in zip(keys, times[len(files) :], strict=True):
+            file, lowest = self._references[key]
+            self._references[key], load[key] = (file, min(lowest, now)), max(now / lowest, 1)
+        return [time / load.get(key, 1) for time, key in zip(times, files.values(), strict=False)]
 
     def time_written(self, file: Path, architecture: Architecture, int8: bool) -> float:
-        limit = self.context.config.max_latency
-        return self._time("export", {file: (kind_of(architecture), int8)}, limit, _PATIENCE_ONCE_WRITTEN)[0]
+        """Beside its untrained twin, if it has one: the two are slowed exactly alike."""
+        int8 = int8 and architecture.int8_method != "weights"
+        key = (str(architecture) if (str(architecture), int8) in self._references else kind_of(architecture)), int8
+        patience = _PATIENCE / 2 if key in self._references else _PATIENCE_ONCE_WRITTEN
+        return self._time("export", {file: key}, self.context.config.max_latency, patience)[0]
 
     def measure(self, architectures: Sequence[Architecture], stage: str) -> None:
         """Time them untrained, and correct the estimates for all of their kinds."""
-        footprints, problem = self.context.footprints, self.context.data.problem
+        context, problem = self.context, self.context.data.problem
         if not architectures:
             return
-        forms = [(one, int8) for one in architectures for int8 in sorted({False, footprints.int8_is_quicker(one)})]
+        quicker = context.footprints.int8_is_quicker
+        forms = [(one, int8) for one in architectures for int8 in sorted({False, quicker(one)})]
         files = {form: self.folder / f"{number}.onnx" for form, number in zip(forms, self._numbers, strict=False)}
         writing = [(str(one), problem, files[one, False], files.get((one, True))) for one in architectures]
         self.calls(stage, "latency:write_untrained", writing)
-        # Only now, or one core's work would slow the other's.
+        # Only now, or one core's work would slow the other's. All later timings rest on the first, so it is long.
         kinds = {file: (kind_of(one), int8) for (one, int8), file in files.items()}
-        latencies = self._time(stage, kinds, _SURPRISE * footprints.latency(architectures[0]), _PATIENCE)
-        for ((one, int8), file), latency in zip(files.items(), latencies, strict=True):
+        patience = 0 if self._references else min(_PATIENCE, _PATIENCE_SHARE * (context.config.budget or 0))
+        for ((one, int8), file), latency in zip(files.items(), self._time(stage, kinds, 0, patience), strict=True):
             self.correct(one, [Footprint(latency, 0, int8)])  # the two exporters' sizes differ
-            if self._references.setdefault(kinds[file], (file, latency))[0] != file:
-                file.unlink(missing_ok=True)
+            self._references[str(one), int8] = file, latency
+            self._references.setdefault(kinds[file], (file, latency))
 
     def measure_starts(self, spaces: Iterable[Space[Candidate]]) -> None:
         """One network of each kind that may meet the limit, before any trial keeps the machine busy."""

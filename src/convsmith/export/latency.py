@@ -19,6 +19,7 @@ from convsmith.modules.predictor import Predictor
 from convsmith.runtime.model import latency_of, open_session
 
 _ROUNDS, _ROUND_SECONDS, _SECONDS = 4, 0.008, 0.15
+_QUIET_SHARE = 0.03  # of the timings. The very lowest of many is partly an error in its network's ratio.
 
 
 def _noise_images(problem: Problem) -> np.ndarray:
@@ -43,13 +44,13 @@ def time_sessions(sessions: list[Any], problem: Problem, hoped: float = math.inf
 
 
 def quietest(times: np.ndarray) -> list[float]:
-    """From rounds x networks: their usual ratios, at the quietest moment that any of them had.
+    """From rounds x networks: their usual ratios, at the quietest moments that any of them had.
 
     A busy machine only adds time, but each one's own lowest would favour whichever was lucky.
     """
     logs = np.log(times)
     own = np.median(logs - logs.mean(1, keepdims=True), 0)
-    return np.exp(own + (logs - own).min()).tolist()  # type: ignore[no-any-return]
+    return np.exp(own + np.quantile(logs - own, _QUIET_SHARE, method="lower")).tolist()  # type: ignore[no-any-return]
 
 
 def write_untrained(text: str, problem: Problem, exact: Path, small: Path | None) -> None:

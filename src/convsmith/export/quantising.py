@@ -37,8 +37,8 @@ def quantise(source: Path, target: Path, images: np.ndarray, method: str) -> Non
             op_types_to_quantize=["Conv", "Relu", "Add", "MaxPool", "Gemm"],
             nodes_to_exclude=_outside_the_network(model.graph),
             activation_type=quantization.QuantType.QUInt8,
-            # The mean of the images' extremes: one outlier would otherwise coarsen all values.
-            extra_options={"CalibMovingAverage": True},
+            # The mean of the images' extremes: one outlier would otherwise coarsen all values. It would clip logits.
+            extra_options={"CalibMovingAverage": True, "OpTypesToExcludeOutputQuantization": ["Gemm"]},
             **_WEIGHTS,
         )
         model = onnx.load(target)
@@ -78,10 +78,13 @@ class _Images:
 
 
 def _outside_the_network(graph: Any) -> list[str]:
-    """The scaling of the pixels before the first convolution, and the calibration after the last product."""
+    """All up to the first convolution, and the calibration after the last product.
+
+    That convolution may whiten: it then amplifies differences between pixels that are smaller than a step of int8.
+    """
     kinds = [node.op_type for node in graph.node]
     layers = [place for place, kind in enumerate(kinds) if kind in ("Conv", "Gemm")]
-    return [node.name for node in (*graph.node[: layers[0]], *graph.node[layers[-1] + 1 :])]
+    return [node.name for node in (*graph.node[: layers[0] + 1], *graph.node[layers[-1] + 1 :])]
 
 
 def _scale_each_token(graph: Any) -> None:
