@@ -5,11 +5,11 @@ import tarfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 
-from convsmith import __version__
 from convsmith.core.errors import InputError
 from convsmith.data.arrays import Arrays, read_npz
 
@@ -125,12 +125,9 @@ def _fetch(download: Download, file: str) -> Path:
     import pooch
 
     url = download.url.format(file)
+    agent = {"User-Agent": f"convsmith/{version('convsmith')}"}  # some hosts refuse Python's own
+    downloader, cache = pooch.HTTPDownloader(headers=agent), pooch.os_cache("convsmith")
     try:
-        downloader = pooch.HTTPDownloader(
-            headers={"User-Agent": f"convsmith/{__version__}"}
-        )  # some hosts refuse Python's
-        return Path(
-            pooch.retrieve(url, f"md5:{download.files[file]}", None, pooch.os_cache("convsmith"), None, downloader)
-        )
+        return Path(pooch.retrieve(url, f"md5:{download.files[file]}", path=cache, downloader=downloader))
     except (OSError, ValueError) as error:  # pooch raises ValueError on a wrong checksum
         raise InputError(f"can't get {url}: {str(error)[:300]}. With the file in a folder, pass --originals") from None

@@ -120,9 +120,8 @@ def features_of(
     for module in network.layers:
         if isinstance(module, SubnetworkBackbone):
             module.fold()
-    body: nn.Module = (
-        network.layers[:-1].to(device(), precision, hardware().copies_safely, memory_format=torch.channels_last).eval()
-    )  # type: ignore[call-overload]
+    body: nn.Module = network.layers[:-1].eval()
+    body.to(device(), precision, hardware().copies_safely, memory_format=torch.channels_last)  # type: ignore[call-overload]
     images = images_of(data, network.shape)
     batch = max(1, int(pass_share * hardware().feature_batch(network.shape.area)))
     parts: list[Tensor] = []
