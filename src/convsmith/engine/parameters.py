@@ -21,7 +21,7 @@ SCREEN_SHARE, ONLY_SCREEN_SHARE = 0.15, 0.35
 AFTER_SCREENING = LATEST_END["tune"] - SCREEN_SHARE
 # The best screened are fitted properly, for this share: a score that was picked from hundreds is partly luck.
 CONFIRM_SHARE = 0.05
-# It scores on this many images times the square root of the budget, so more time buys both more and surer scores ...
+# Screening scores on this many images times the root of the budget, so more time buys more and surer scores ...
 SCREEN_SCALE = 12
 # ... up to this many, since the head's cost grows with their cube.
 MOST_SCREEN_IMAGES = 1500

@@ -1,4 +1,4 @@
-"""Train layers whose batch norms have fixed statistics, at a third of the cost on a processor."""
+"""Train layers whose batch norms have fixed statistics, without a pass over each output for the norm."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
