@@ -41,7 +41,8 @@ class SubnetworkSpace(NetworkSpace):
         name = choose("backbone", self._backbones)
         backbone = BACKBONES[name]
         side = choose(f"{name}.resolution", sides_for(self.problem.shape))
-        unstrided = choose("unstrided", UNSTRIDED)
+        # While the image has more detail to give, a higher resolution buys larger maps for the same work.
+        unstrided = choose("unstrided", UNSTRIDED if side >= side_of(self.problem.shape) else UNSTRIDED[:1])
         depth = choose(f"{name}.cut", backbone.depths[::-1])
         usual, widths = choose("width", (8, 6, 4)), "w"
         for place, block in enumerate(backbone.blocks[1:depth], 1):
