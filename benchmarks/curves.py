@@ -96,7 +96,8 @@ def frozen(job, rotations):
 
     from convsmith.core.recipe import Recipe
     from convsmith.modules.network import Network
-    from convsmith.training.probe import features_of, fit_head, reading_order
+    from convsmith.training.heads import fit_head
+    from convsmith.training.probe import features_of, reading_order
 
     def read(data, images):
         order = reading_order(data, None)
@@ -112,7 +113,9 @@ def frozen(job, rotations):
         for data in rotations:
             order = read(data, images)
             known = torch.stack([features[row] for row in data.rows[order]])
-            logits.append(fit_head(data, assignment(job, data), order, known).logits)
+            given = assignment(job, data)
+            head = fit_head(data, order, known, given.metric, given.trial.recipe["balance"], refit=False)
+            logits.append(head.logits[data.folds[order] == 0])
         records.append({"images": images, "logits": logits})
     return records
 

@@ -18,6 +18,9 @@ from convsmith.spaces.networks import Candidate
 # No curve varies these: a family of the user's own, training values near the usual ones, and a sub-network's design.
 UNFITTED = {"images:": [-0.3, 0.15], "recipe:": [0.0, 0.05], "subnetwork:": [0.0, 0.3]}
 UNFITTED["healing"] = [-0.25, 0.3]  # from one healed and one frozen sub-network on each of five sets
+# From grouped cross-validation within the training images of five sets, with little to go by.
+UNFITTED |= {"detail": [-0.2, 0.4], "pooling:": [0.15, 0.15], "local:": [0.0, 0.3]}
+UNFITTED |= {"local": [0.0, 1.2], "local.images": [-0.35, 0.2], "local.coarse": [0.8, 0.6]}
 POOLED = ("design:", "head start:")  # a search meets new designs, so all share one prior
 
 
@@ -58,6 +61,7 @@ def fit(names, rounds=40):
             priors[term] = [centre, float(np.sqrt(np.mean((means - centre) ** 2 + variances)))]
     known = np.array([value for term, value in priors.items() if term.startswith("backbone:")])
     priors["backbone:"] = [known[:, 0].mean(), float(np.hypot(known[:, 0].std(), known[:, 1].mean()) * 2)]
+    priors["backbone.coarse:"] = [0.0, 0.15]
     priors["run:"] = priors["noise"]
     return {term: [round(float(x), 3) for x in value] for term, value in sorted((priors | UNFITTED).items())}
 

@@ -40,7 +40,7 @@ from convsmith.strategies import strategy_named
 # Shares of the variance of a network's logits: an image's own difficulty, the family's blind spots, and the seed.
 NOISE = {"scratch": (0.7, 0.15, 0.15), "fine-tuned": (0.7, 0.15, 0.15), "frozen": (0.7, 0.15, 0.15)}
 INT8_SPEED_UP = 2.0
-RECORDED_AS = {"subnetwork": "frozen", "healed": "fine-tuned"}  # no curves of sub-networks were recorded
+RECORDED_AS = {"subnetwork": "frozen", "healed": "fine-tuned", "local": "frozen"}  # no curves of these were recorded
 
 
 @dataclass(frozen=True)

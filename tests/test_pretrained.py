@@ -77,7 +77,7 @@ def test_a_local_backbone_races_and_its_model_opens_without_it(tmp_path, monkeyp
     about = json.loads(text)["backbones"][0]["weights"]
     assert (about["sha256"], about["licence"]) == (weights_hash, "cc-by-nc-4.0") and str(tmp_path) not in text
     run, images = convsmith.load(tmp_path / "run"), labelled(2)[0]
-    assert "Pretrained(my_pathology-" in run.best["architecture"] and run.best["test"]["accuracy"] == 1
+    assert "Local(my_pathology-" in run.best["architecture"] and run.best["test"]["accuracy"] == 1
     np.testing.assert_allclose(
         run.module()(torch.tensor(images).float()).detach(), run.predict_proba(images), atol=1e-3
     )

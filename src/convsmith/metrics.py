@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from convsmith.core.trial import Trial
+
 RESAMPLES = 1000
 _DOUBLING_PRICE = 0.05  # twice the latency must remove this share of the loss
 _UNNOTICED_SECONDS = 0.02  # about what reading a photograph takes
@@ -228,6 +230,15 @@ def earns_its_latency(before: np.ndarray, after: np.ndarray, quick: float, slow:
     if price < _DOUBLING_PRICE / 5:
         return bool(before.sum() > 1e-3 and gains.sum() > -gains.std() * np.sqrt(len(gains)))
     return bool(gains.sum() > price * before.sum())
+
+
+def views_earn_their_latency(
+    plain: np.ndarray, viewed: np.ndarray, labels: np.ndarray, metric: str, trial: Trial
+) -> bool:
+    """From the logits without and with the trial's mirrored views."""
+    before, after = (calibrated_losses(logits, labels, metric) for logits in (plain, viewed))
+    latency = trial.latency_ms / 1000
+    return earns_its_latency(before, after, latency, len(trial.test_time_flips) * latency)
 
 
 def harm_of_noise(noise: np.ndarray, logits: np.ndarray, labels: np.ndarray, metric: str) -> float:

@@ -11,6 +11,7 @@ from convsmith.data.changes import first_change
 from convsmith.data.dataset import INDEX, Dataset
 from convsmith.data.listing import Skipped
 from convsmith.data.preparation import listed, prepare
+from convsmith.engine.parameters import detail_pixels
 from convsmith.engine.progress import Listener
 from convsmith.store import Store
 
@@ -24,7 +25,7 @@ def dataset_of(store: Store, config: Config, data: Any, listener: Listener) -> D
         return Dataset.load(folder)
     if data is None:
         raise InputError("this run was stopped before it had read its arrays. Start it again")
-    dataset = prepare(as_data(data, config), config, folder)
+    dataset = prepare(as_data(data, config), config, folder, detail_pixels(config))
     summary = dataset.summary()
     skipped = summary["skipped"][: 20 * _LISTED_EXAMPLES]
     findings = [finding | {"examples": finding["examples"][:_LISTED_EXAMPLES]} for finding in summary["findings"]]

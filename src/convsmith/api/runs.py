@@ -61,7 +61,7 @@ class Run(Model):
         if not (self.folder / "data" / INDEX).exists():
             return None
         dataset = Dataset.load(self.folder / "data")
-        return set(dataset.digests[dataset.splits < TEST].tolist())
+        return dataset.digests_of((dataset.splits < TEST).nonzero()[0])
 
     def _summary(self) -> list[tuple[str, str]]:
         shown = self.show()

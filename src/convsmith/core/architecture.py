@@ -66,6 +66,13 @@ class Architecture:
         return any(cut.depthwise_values for cut in cuts) or any(isinstance(layer, L.Separable) for layer in self)
 
     @property
+    def takes_any_size(self) -> bool:
+        """Its weights don't depend on the image's size, so it can be trained on crops."""
+        if self.backbone:
+            return not BACKBONES[self.backbone.name].tile_side
+        return any(isinstance(layer, L.GlobalAvg) for layer in self.layers)
+
+    @property
     def int8_method(self) -> Literal["tokens", "weights", "static"]:
         """Depthwise layers lose much with int8 activations, and gain little speed, so only their weights shrink."""
         return "tokens" if self.is_transformer else "weights" if self.is_depthwise else "static"

@@ -73,6 +73,21 @@ class Backbone:
     params_per_channel: int = 0  # of the first convolution
     batch_norm: bool = False
     blocks: tuple[BlockFacts, ...] = field(default=(), hash=False)  # from the stem on, for the CNNs that allow it
+    channels: tuple[int, ...] = ()  # of each stage's map, or a transformer's one width
+
+    def tappable(self, depth: int) -> tuple[int, ...]:
+        """The depths up to this one whose maps can be pooled. A description of an earlier release knows no others."""
+        if not self.channels:
+            return ()
+        return tuple(own for own in (sorted(self.cuts) if self.patch else range(len(self.channels))) if own <= depth)
+
+    def channels_at(self, depth: int) -> int:
+        return self.channels[0 if self.patch else depth]
+
+    @property
+    def tile_side(self) -> int:
+        """A transformer's time grows with the square of its tokens, so a large image is cut up. 0: it needn't be."""
+        return self.side if self.fixed_side else self.patch * _TOKENS_A_SIDE[-1]
 
     @property
     def sides(self) -> tuple[int, ...]:
@@ -121,7 +136,8 @@ class Backbone:
     def restored(cls, record: Mapping[str, Any]) -> "Backbone":
         cuts = {int(depth): Cut(*cut) for depth, cut in record["cuts"].items()}
         blocks = tuple(BlockFacts(*row[:4], *(Work(*work) for work in row[4:])) for row in record.get("blocks", ()))  # type: ignore[call-arg]
-        return cls(**{**record, "weights": Weights(**record["weights"]), "cuts": cuts, "blocks": blocks})
+        parts = {"weights": Weights(**record["weights"]), "cuts": cuts, "blocks": blocks}
+        return cls(**{**record, **parts, "channels": tuple(record.get("channels", ()))})
 
 
 # In the order in which they are downloaded. `python -m convsmith.modules.profiling` writes the file again.

@@ -12,6 +12,8 @@ from convsmith.core.errors import InputError, suggestion
 
 CELL_OPERATIONS = ("skip", "none", "pool", "conv1", "conv3")
 UNSTRIDED, POOLINGS = ("none", "stem", "last"), ("mean", "max")
+LOCAL_POOLINGS = ("moments", *POOLINGS, "attention")
+ATTENTION_HEADS, ATTENTION_UNITS = 5, 48  # a head for each fold
 CELL_EDGES = ((0, 1), (0, 2), (1, 2), (0, 3), (1, 3), (2, 3))
 
 
@@ -258,6 +260,53 @@ class Pretrained(Layer):
 
 
 @dataclass(frozen=True)
+class Local(Pretrained):
+    """A backbone's maps at its last `taps` depths, each pooled over all places. A transformer sees tiles.
+
+    `moments` is each channel's mean and standard deviation. `attention` is a small network that weights the places.
+    """
+
+    taps: int = 1
+    pooling: str = "mean"
+
+    @property
+    def depths(self) -> tuple[int, ...]:
+        return BACKBONES[self.name].tappable(self.depth)[-self.taps :]
+
+    @property
+    def channels(self) -> list[int]:
+        return [BACKBONES[self.name].channels_at(depth) for depth in self.depths]
+
+    @property
+    def token_features(self) -> int:
+        """Of a transformer's last class token, which come first."""
+        return (BACKBONES[self.name].cuts[self.depth].features - self.channels[-1]) * (self.pooling != "attention")
+
+    def tiles(self, shape: Shape) -> tuple[int, int]:
+        side = BACKBONES[self.name].tile_side
+        if not side or shape.area <= 1.3 * side**2:
+            return 1, 1
+        return max(1, round(shape.height / side)), max(1, round(shape.width / side))
+
+    def cost(self, shape: Shape) -> Cost:
+        if self.name not in BACKBONES:
+            return super().cost(shape)
+        rows, columns = self.tiles(shape)
+        if shape.height % rows or shape.width % columns:
+            raise InputError(f"{self} needs sides that make {rows} by {columns} equal tiles: use Resize")
+        _, params, macs = super().cost(Shape(shape.channels, shape.height // rows, shape.width // columns))
+        if len(self.depths) < self.taps or self.pooling not in LOCAL_POOLINGS:
+            raise InputError(f"{self}: give up to {len(self.depths)} taps, and a pooling of {LOCAL_POOLINGS}")
+        macs, channels = macs * rows * columns, sum(self.channels)
+        if self.pooling != "attention":
+            return Cost(Shape(self.token_features + channels * (1 + (self.pooling == "moments")), 1, 1), params, macs)
+        units, stride = ATTENTION_HEADS * ATTENTION_UNITS, BACKBONES[self.name].patch or 2 ** (self.depth + 1)
+        return Cost(
+            Shape(units, 1, 1), params + (channels + 2) * units, macs + channels * units * shape.area // stride**2
+        )
+
+
+@dataclass(frozen=True)
 class Subnetwork(Pretrained):
     """A pretrained CNN's stem and first `depth` blocks, of which the last only shows its features.
 
@@ -313,15 +362,15 @@ class Subnetwork(Pretrained):
         return 1 - self.work(Shape(3, backbone.side, backbone.side)).params / whole
 
     @cached_property
-    def features(self) -> int:
+    def tap_channels(self) -> list[int]:
         blocks = BACKBONES[self.name].blocks
         # A MobileNet's features are its hidden channels.
         narrowed = {step.block: step.hidden for step in self.steps if blocks[step.block].stump.layers}
-        return sum(narrowed.get(s.block) or blocks[s.block].features for s in self.steps if s.tapped)
+        return [narrowed.get(s.block) or blocks[s.block].features for s in self.steps if s.tapped]
 
     def cost(self, shape: Shape) -> Cost:
         params, macs, *_ = self.work(shape)
-        return Cost(Shape(self.features, 1, 1), params, macs)
+        return Cost(Shape(sum(self.tap_channels), 1, 1), params, macs)
 
     def work(self, shape: Shape) -> Work:
         return _subnetwork_work(self, shape)

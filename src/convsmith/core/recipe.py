@@ -36,6 +36,9 @@ class Recipe(Settings):
     rotate: NonNegativeFloat = 0.0  # degrees
     zoom: Share = 0.0  # a relative change of scale
     contrast: Share = 0.0  # a relative change
+    exposure: Share = 0.0  # a relative change of brightness
+    colour: Share = 0.0  # a relative change of each channel's optical density, and a mixing of them, as between stains
+    crop: Annotated[float, Field(gt=0, le=1)] = 1.0  # the share of each side that a step sees, at a random place
     noise: NonNegativeFloat = 0.0  # in standard deviations of the pixels
     cutout: Share = 0.0  # of the side
     calm: Share = 0.0  # the last share of the training, in which images are only mirrored and shifted a little

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from convsmith.core.architecture import Architecture
-from convsmith.core.layers import Pretrained, Subnetwork
+from convsmith.core.layers import Local, Pretrained, Subnetwork
 
 Stage = Literal["find", "tune", "finish"]
 State = Literal["running", "done", "stopped", "failed"]
@@ -120,11 +120,13 @@ def builtin_family(architecture: Architecture, unfreeze: float) -> str:
     frozen = not unfreeze and isinstance(architecture.layers[-2], Pretrained)
     if isinstance(architecture.backbone, Subnetwork):
         return "subnetwork" if frozen else "healed"
+    if frozen and isinstance(architecture.backbone, Local) and architecture.backbone.pooling == "attention":
+        return "local"
     return "frozen" if frozen else "fine-tuned"
 
 
 @lru_cache(maxsize=4096)
 def _family_of_text(architecture: str, unfreeze: float) -> str:
-    if "Pretrained" not in architecture and "Subnetwork" not in architecture:  # parsing is slow
+    if not any(name in architecture for name in ("Pretrained", "Local", "Subnetwork")):  # parsing is slow
         return "scratch"
     return builtin_family(Architecture.parse(architecture), unfreeze)

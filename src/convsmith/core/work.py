@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from convsmith.core.backbones import Backbone, register
@@ -12,6 +12,8 @@ from convsmith.core.trial import Result, Trial
 
 if TYPE_CHECKING:
     from numpy import ndarray
+
+MOST_RIDGE_IMAGES = 2500
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,19 @@ class Problem:
     std: tuple[float, ...] = (1.0,)
     eight_bit: bool = False
     backbones: tuple[Backbone, ...] = ()  # the user's own
+    detail: Shape | None = None  # a larger size at which the images were decoded too
+
+    @property
+    def largest(self) -> Shape:
+        return self.detail or self.shape
+
+    def for_input(self, shape: Shape) -> Problem:
+        """At the decoded size from which a network's input is made. Rounding may take that a little over the usual."""
+        return (
+            replace(self, shape=self.detail, detail=None)
+            if self.detail and shape.area > 1.3 * self.shape.area
+            else self
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A worker learns the user's backbones as the data reaches it."""
@@ -40,6 +55,12 @@ class TrainingData:
     rows: ndarray  # into that file, ordered so that any first part has its share of every class
     labels: ndarray
     folds: ndarray  # fold 0 is the validation split
+    detail_path: str | None = None  # the same rows at the problem's `detail`
+
+    def source_for(self, shape: Shape) -> TrainingData:
+        if (problem := self.problem.for_input(shape)) is self.problem or not self.detail_path:
+            return self
+        return replace(self, problem=problem, path=self.detail_path, detail_path=None)
 
 
 @dataclass(frozen=True)
@@ -134,5 +155,7 @@ def head_start_images(classes: int) -> int:
 
 
 def head_fitting_macs(images: int, features: int, classes: int) -> int:
-    """Three penalties, with up to 60 passes forwards and backwards for each."""
+    """For three penalties: a kernel and its inverses, or up to 60 passes forwards and backwards for each."""
+    if images <= MOST_RIDGE_IMAGES:
+        return images**2 * (features + 3 * images)
     return 3 * 60 * 2 * images * features * max(classes, 16)

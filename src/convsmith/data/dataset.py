@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from convsmith.data.splits import DROPPED, FOLDS, SPLITS, TEST, TRAIN, VAL, even
 from convsmith.runtime import Layout
 from convsmith.store import write_atomically
 
-PIXELS, INDEX = "images.npy", "index.json"
+PIXELS, DETAIL, INDEX = "images.npy", "detail.npy", "index.json"
 _ARRAYS = ("labels", "splits", "clusters", "digests")
 _SCALING_VALUES = 2**24
 
@@ -38,6 +38,16 @@ class Dataset:
     skipped: list[Skipped]
     findings: list[Finding]
     stamps: dict[str, list[int]]  # see `changes`
+    detail: Layout | None = None  # a larger size, at which large images were decoded too
+    detail_digests: list[int] = field(default_factory=list)
+
+    def file_for(self, layout: Layout) -> Path:
+        """The images as a model with this layout takes them."""
+        return self.folder / (DETAIL if layout == self.detail else PIXELS)
+
+    def digests_of(self, rows: np.ndarray) -> set[int]:
+        """At either size."""
+        return {*self.digests[rows].tolist(), *(self.detail_digests[row] for row in rows if self.detail)}
 
     @cached_property
     def pixels(self) -> np.ndarray:
@@ -68,8 +78,10 @@ class Dataset:
         scaling = tuple(mean.tolist()), tuple(np.where(std > 0, std, 1).tolist())
         rows = np.concatenate([val, train])
         folds = np.concatenate([np.zeros(len(val), int), train_folds])
-        problem = Problem(shape, len(self.classes), *scaling, self.layout.eight_bit, backbones)
-        return TrainingData(problem, str(self.folder / PIXELS), rows, self.labels[rows], folds)
+        detail = Shape(shape.channels, self.detail.height, self.detail.width) if self.detail else None
+        problem = Problem(shape, len(self.classes), *scaling, self.layout.eight_bit, backbones, detail)
+        detail_path = str(self.folder / DETAIL) if detail else None
+        return TrainingData(problem, str(self.folder / PIXELS), rows, self.labels[rows], folds, detail_path)
 
     def summary(self) -> dict[str, Any]:
         """The audit, without the list of samples."""
@@ -101,7 +113,7 @@ class Dataset:
         ]
 
     def save(self) -> None:
-        record = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "folder"}
+        record = {own.name: getattr(self, own.name) for own in fields(self) if own.name != "folder"}
         record |= {name: record[name].tolist() for name in _ARRAYS}
         write_atomically(self.folder / INDEX, json.dumps(record, default=vars))
 
@@ -111,7 +123,7 @@ class Dataset:
         record |= {name: np.array(record[name]) for name in _ARRAYS}
         record["skipped"] = [Skipped(*skip) for skip in record["skipped"]]
         record["findings"] = [Finding(*finding) for finding in record["findings"]]
-        return cls(folder, **record | {"layout": Layout(**record["layout"])})
+        return cls(folder, **record | {key: Layout(**record[key]) for key in ("layout", "detail") if record.get(key)})
 
 
 def commonest(values: list[str], most: int = 20) -> dict[str, int]:

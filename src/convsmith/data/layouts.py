@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from convsmith.runtime.levels import OVERSHOOT, is_fractions, usual_white
 LARGEST_SIDE = 224  # of a square with the same area
 CACHE_BYTES = 16 * 10**9  # beyond this the default size shrinks, down to SMALLEST_SIDE
 SMALLEST_SIDE = 64
+_LEAST_DETAIL = 1.7  # times the side: less isn't worth decoding again
 _SAMPLE = 101
 _STRAYS = 0.1  # deep images that are rarer than this don't make a set deep
 
@@ -55,6 +57,18 @@ def choose_layout(entries: list[Entry], crop: int | None, side: int | None) -> L
         return Layout(*shape, crop=crop, format_version=FORMAT_VERSION)
     white, least_peak = _scale_of(deep)
     return Layout(*shape, False, white, crop, FORMAT_VERSION, least_peak=least_peak)
+
+
+def detail_layout(layout: Layout, sizes: list[tuple[int, int]], pixels: float) -> Layout | None:
+    """A larger size for the same images, up to their own, if that many `pixels` in all allow a worthwhile one."""
+    height, width = np.sort(sizes, axis=0)[len(sizes) // 2].tolist()
+    area, own = layout.height * layout.width, height * width
+    pixels = min(pixels, CACHE_BYTES / layout.channels / (1 if layout.eight_bit else 4))
+    # A half, a quarter or an eighth of its own, since a JPEG is decoded straight to those.
+    halvings = max(math.ceil(math.log(own * len(sizes) / pixels, 4) - 0.1), 0) if pixels else math.inf
+    if math.sqrt(own / area) / 2**halvings < _LEAST_DETAIL:
+        return None
+    return replace(layout, height=math.ceil(height / 2**halvings), width=math.ceil(width / 2**halvings))
 
 
 def _glance(entry: Entry, crop: int | None) -> _Glance | None:

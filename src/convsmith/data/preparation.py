@@ -12,12 +12,12 @@ from convsmith.core.errors import InputError
 from convsmith.data import sources
 from convsmith.data.audit import audit
 from convsmith.data.changes import stamps_of
-from convsmith.data.dataset import PIXELS, Dataset, commonest
-from convsmith.data.decoding import Sample, decode
+from convsmith.data.dataset import DETAIL, PIXELS, Dataset, commonest
+from convsmith.data.decoding import Decoded, Sample, decode
 from convsmith.data.folders import pattern_advice
 from convsmith.data.grouping.relations import find_relations
 from convsmith.data.grouping.settling import settle
-from convsmith.data.layouts import choose_layout
+from convsmith.data.layouts import choose_layout, detail_layout
 from convsmith.data.listing import MAX_CLASSES, Entry, Finding, Listing, Skipped, natural_order
 from convsmith.data.shortcuts import find_shortcuts
 from convsmith.data.splits import DROPPED, TEST, TRAIN, VAL
@@ -38,14 +38,18 @@ def listed(data: sources.Data, options: DataOptions, folder: Path) -> Iterator[L
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def prepare(data: sources.Data, options: DataOptions, folder: Path) -> Dataset:
-    """Decode into `folder`. The result depends on the data and these options alone."""
+def prepare(data: sources.Data, options: DataOptions, folder: Path, detail_pixels: float = 0) -> Dataset:
+    """Decode into `folder`. The splits depend on the data and these options alone.
+
+    Large images are also decoded at a larger size, with up to `detail_pixels` for all of them.
+    """
     with listed(data, options, folder) as listing:
         _check_classes(listing.entries)
         layout = choose_layout(listing.entries, options.crop, options.image_size)
         decoded = decode(listing.entries, layout, folder / PIXELS, learn_levels=True)
         samples = decoded.samples
         stamps = stamps_of(listing.entries, {sample.entry.id: sample.digest for sample in samples})
+        detail = _in_detail(decoded, folder, 0 if options.image_size else detail_pixels)
     check_group_pattern(samples, options.group_pattern)
     classes = sorted({sample.entry.label for sample in samples}, key=natural_order)
     _check_classes([sample.entry for sample in samples])
@@ -81,7 +85,20 @@ def prepare(data: sources.Data, options: DataOptions, folder: Path) -> Dataset:
         skipped=listing.skipped + decoded.unreadable + dropped,
         findings=findings,
         stamps=stamps,
+        detail=detail.layout if detail else None,
+        detail_digests=[sample.digest for sample in detail.samples] if detail else [],
     )
+
+
+def _in_detail(decoded: Decoded, folder: Path, pixels: float) -> Decoded | None:
+    """A given test split has no say in the size."""
+    sizes = [sample.size for sample in decoded.samples if sample.entry.split != "test"]
+    if not sizes or not (layout := detail_layout(decoded.layout, sizes, pixels)):
+        return None
+    detail = decode([sample.entry for sample in decoded.samples], layout, folder / DETAIL)
+    if detail.unreadable:
+        raise InputError(f"{detail.unreadable[0].id} changed while it was being read: {detail.unreadable[0].reason}")
+    return detail
 
 
 def check_group_pattern(samples: list[Sample], pattern: str | None) -> None:

@@ -46,7 +46,7 @@ class Costs:
         fidelity = trial.fidelity
         threads = min(fidelity.threads, useful_threads(trial.macs * trial.recipe["batch"], architecture.is_depthwise))
         alone = FAMILIES[trial.family].images_per_second(architecture, trial.macs, self.machine)
-        return float(alone * threads**_THREAD_EFFICIENCY / fidelity.sharing)
+        return float(alone * threads**_THREAD_EFFICIENCY / fidelity.sharing / trial.recipe.get("crop", 1) ** 2)
 
     def learn(self, trial: Trial) -> None:
         result, architecture = trial.result, Architecture.parse(trial.architecture)

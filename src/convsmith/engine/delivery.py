@@ -2,14 +2,17 @@
 
 import functools
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from convsmith.core.work import Footprint, Member
-from convsmith.data.dataset import PIXELS, Dataset
+from convsmith.core.architecture import Architecture
+from convsmith.core.layers import Resize
+from convsmith.core.trial import Trial
+from convsmith.core.work import Footprint, Member, TrainingData
+from convsmith.data.dataset import Dataset
 from convsmith.engine.choosing import Choice, calibration_of
 from convsmith.engine.costs import SLOW_TEST_SECONDS
 from convsmith.engine.evaluation import evaluate_on_test
@@ -33,44 +36,60 @@ class Delivery:
         context, dataset = self.exporter.context, self.dataset
         calibration = calibration_of(choice, context)
         paths = [str(self.store.trial_file(trial.id, "weights")) for trial in choice.trials]
-        members = list(map(Member, choice.trials, paths, [calibration.scale * scale for scale in choice.scales]))
+        data, trials = _with_one_input(context.data, choice.trials)
+        members = list(map(Member, trials, paths, [calibration.scale * scale for scale in choice.scales]))
+        layout = replace(dataset.layout, height=data.problem.shape.height, width=data.problem.shape.width)
         about = {
             "classes": dataset.classes,
             "class_offsets": calibration.offsets.tolist(),
             "class_weights": calibration.class_weights.tolist(),
             "merged_classes": context.config.merge,
             "metric": context.metric,
-            "preprocessing": vars(dataset.layout),
+            "preprocessing": vars(layout),
         }
         partial = target.with_name(f".{target.name}.partial")
         shutil.rmtree(partial, ignore_errors=True)
         try:
             idle = self.exporter.workers if context.config.ray else self.trainers
             with measuring_the_front(self.exporter, idle, context.measured.delivery(choice.trials[0]) / 2):
-                written = self.exporter.write(members, about, partial, calibration.scale * choice.logits)
+                written = self.exporter.write(data, members, about, partial, calibration.scale * choice.logits)
             self.exporter.dispatcher.tick("test")
-            on_card = functools.partial(self._on_card, partial, written)
+            on_card = functools.partial(self._on_card, partial, Path(data.path), written)
             best = evaluate_on_test(
-                self.store, dataset, context.data.rows, choice, calibration, partial, written, on_card
+                self.store, dataset, data.rows[data.folds == 0], choice, calibration, partial, written, on_card
             )
             _move_into_place(partial, target)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
         return best
 
-    def _on_card(self, folder: Path, written: Footprint, rows: np.ndarray) -> np.ndarray | None:
+    def _on_card(self, folder: Path, pixels: Path, written: Footprint, rows: np.ndarray) -> np.ndarray | None:
         """The model's probabilities, or None if they are left to the CPU."""
         context, seconds = self.exporter.context, written.latency * len(rows) / CORES
         try:
             if written.int8 or not context.measured.tests_on_card or seconds < SLOW_TEST_SECONDS:
                 return None
-            arguments = folder.absolute(), self.dataset.folder.absolute() / PIXELS, rows
+            arguments = folder.absolute(), pixels.absolute(), rows
             task = Task("convsmith.export.scoring:probabilities_of", arguments, timeout=30 + seconds)
             return self.exporter.dispatcher.wait_for(self.trainers.submit(task), "test")
         except TaskError:
             return None
         finally:
             self.trainers.close()  # their memory is free for what is left
+
+
+def _with_one_input(data: TrainingData, trials: list[Trial]) -> tuple[TrainingData, list[Trial]]:
+    """The model takes the larger decoded size only if a member needs it. The others then shrink it for themselves."""
+    shape, networks = data.problem.shape, [Architecture.parse(trial.architecture) for trial in trials]
+    source = data.source_for(max((network.input_shape(shape) for network in networks), key=lambda seen: seen.area))
+    if source is data:
+        return data, trials
+    return source, [
+        trial
+        if isinstance(network.layers[0], Resize)
+        else replace(trial, architecture=f"{Resize(*shape[1:])} {network}")
+        for trial, network in zip(trials, networks, strict=True)
+    ]
 
 
 def _move_into_place(folder: Path, target: Path) -> None:

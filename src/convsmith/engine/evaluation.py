@@ -38,7 +38,8 @@ def evaluate_on_test(
         votes = probabilities * calibration.class_weights
         return metrics.evaluate(probabilities, labels, dataset.classes, clusters, groups, votes, store.get("metric"))
 
-    rows, probabilities = val_rows[: len(choice.logits)], calibration.probabilities(choice.logits)
+    rows = val_rows[: len(choice.logits)]
+    probabilities = calibration.probabilities(choice.logits[: len(rows)])
     best = {
         "architecture": str(Architecture.ensemble([Architecture.parse(trial.architecture) for trial in choice.trials])),
         "params": sum(trial.params for trial in choice.trials),
@@ -52,7 +53,9 @@ def evaluate_on_test(
     }
     if len(test := dataset.rows(TEST)):
         store.set(test_looks=store.get("test_looks", 0) + 1)  # first, so that a crash can't hide a look
-        rows, probabilities = test, checked(on_card(test), runtime.Model(folder), dataset.pixels, test)
+        model = runtime.Model(folder)
+        pixels = np.load(dataset.file_for(model.layout), mmap_mode="r")
+        rows, probabilities = test, checked(on_card(test), model, pixels, test)
         best["test"] = scores(rows, probabilities) | {"looks": store.get("test_looks")}
     said = (probabilities * calibration.class_weights).argmax(1)
     arrays = {"rows": rows, "labels": dataset.labels[rows], "probabilities": probabilities.astype(np.float32)}

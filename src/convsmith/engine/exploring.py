@@ -251,5 +251,5 @@ class Explorer:
     def _is_smallest(self, candidate: Candidate) -> bool:
         layer, shape = candidate.architecture.backbone, self.context.data.problem.shape
         assert layer
-        smallest = backbone_layers(shape, layer.name, layer.depth, BACKBONES[layer.name].sides[0])
+        smallest = backbone_layers(shape, layer, BACKBONES[layer.name].sides[0])
         return candidate.architecture.layers[:-1] == smallest

@@ -12,7 +12,7 @@ import numpy as np
 from convsmith import metrics
 from convsmith.core.architecture import Architecture
 from convsmith.core.errors import RunError
-from convsmith.core.work import Footprint, Member
+from convsmith.core.work import Footprint, Member, TrainingData
 from convsmith.engine.context import PlanningContext
 from convsmith.engine.dispatch import Dispatcher
 from convsmith.engine.parameters import MOST_INT8_HARM
@@ -53,7 +53,9 @@ class Exporter:
             raise RunError(f"the export failed: {error}") from None
         return answers
 
-    def write(self, members: list[Member], about: dict[str, Any], folder: Path, logits: np.ndarray) -> Footprint:
+    def write(
+        self, data: TrainingData, members: list[Member], about: dict[str, Any], folder: Path, logits: np.ndarray
+    ) -> Footprint:
         """In float32 if that meets the limits and earns its latency. `logits` are for the first validation images."""
         context, file, began = self.context, folder / "model.onnx", self.dispatcher.clock()
         networks = [Architecture.parse(member.trial.architecture) for member in members]
@@ -64,12 +66,12 @@ class Exporter:
                 return form
             return replace(form, latency=min(form.latency, self.timer.time_written(path, slowest, form.int8)))
 
-        exact = self._call("export", "folder:write_model", context.data, members, about, folder)
+        exact = self._call("export", "folder:write_model", data, members, about, folder)
         written = exact = exact if members[0].trial.int8 and slowest.int8_method != "weights" else settled(exact, file)
         quantisable = slowest.is_transformer or all(map(context.footprints.int8_is_quicker, networks))
         needed = context.footprints.int8_helps(slowest, *self._breaks(exact))
         wanted = context.measured.worth_quantising(slowest) and self._has_time_to_quantise(exact, began)
-        if (needed or (quantisable and wanted)) and (small := self._quantise(file, slowest, exact, logits)):
+        if (needed or (quantisable and wanted)) and (small := self._quantise(data, file, slowest, exact, logits)):
             written = settled(small, file)
         if not self._meets_limits(written):
             self.timer.correct(slowest, dict.fromkeys((exact, written)))
@@ -79,10 +81,12 @@ class Exporter:
             )
         return written  # type: ignore[no-any-return]
 
-    def _quantise(self, file: Path, slowest: Architecture, exact: Footprint, logits: np.ndarray) -> Footprint | None:
+    def _quantise(
+        self, data: TrainingData, file: Path, slowest: Architecture, exact: Footprint, logits: np.ndarray
+    ) -> Footprint | None:
         """Puts an int8 copy in the file's place, unless that harms it more than it is worth."""
         context, copy = self.context, file.with_name("int8.onnx")
-        small, noise = self._call("export", "folder:quantised_copy", context.data, file, copy, slowest.int8_method)
+        small, noise = self._call("export", "folder:quantised_copy", data, file, copy, slowest.int8_method)
         harm = metrics.harm_of_noise(noise, logits, context.data.labels[: len(logits)], context.metric)
         if self._meets_limits(exact):
             taken = self._meets_limits(small) and harm <= metrics.latency_price(small.latency, exact.latency, floor=0)

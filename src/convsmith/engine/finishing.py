@@ -55,11 +55,13 @@ class Finisher:
         )
         fidelity = context.among(lanes, fidelity)
         plain = Job(context, "finish", candidate, fidelity, self.standings.symmetries, parent)
-        if not (plan.adapt and family.iterative and self.standings.symmetries) or context.config.max_latency:
+        if not (plan.adapt and family.has_views and self.standings.symmetries) or context.config.max_latency:
             return plain
         fidelity = replace(fidelity, test_time_augmentation=True)
         viewed = Job(context, "finish", candidate, fidelity, self.standings.symmetries, parent)
         extra = viewed.delivery + viewed.least_seconds - plain.delivery - plain.least_seconds
+        if not family.iterative:  # it reads every image in each view
+            extra += viewed.most_seconds - plain.most_seconds
         return viewed if extra < VIEWS_SHARE * seconds else plain
 
     def plan(
@@ -99,7 +101,8 @@ class Finisher:
         fidelity = trial.fidelity
         if not job.family.iterative:
             val_images = max(3 * context.data.problem.classes, 300, round(job.images_in(seconds) / 6))
-            return replace(trial, fidelity=replace(fidelity, val_images=val_images))
+            reads_all = job.images_in(seconds) >= job.most_images
+            return trial if reads_all else replace(trial, fidelity=replace(fidelity, val_images=val_images))
         if not plan.finish_epochs:  # the fewest steps may pass the time, but by no more than the budget's tolerance
             steps = max(seconds / 2, _MOST_OVERRUN) * job.speed / min(trial.recipe["batch"], context.train_images)
             fidelity = replace(fidelity, least_steps=min(_FEWEST_STEPS, math.ceil(steps)))

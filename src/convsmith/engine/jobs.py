@@ -7,7 +7,7 @@ from functools import cached_property
 
 from convsmith.core.architecture import Architecture
 from convsmith.core.trial import Fidelity, Stage, Trial
-from convsmith.core.work import fewest_probe_images, head_fitting_macs
+from convsmith.core.work import MOST_RIDGE_IMAGES, fewest_probe_images, head_fitting_macs
 from convsmith.engine.context import PlanningContext
 from convsmith.engine.parameters import SPEED_MARGIN
 from convsmith.families import FAMILIES
@@ -57,6 +57,7 @@ class Job:
     def _overhead(self) -> float:
         """The seconds of one fold that train nothing."""
         context, scoring = self.context, _SCORING_COST * self.scored_on * len(self.sketch.test_time_flips)
+        scoring /= self.sketch.recipe["crop"] ** 2
         images = scoring * self.family.iterative + self.family.preparation(context.data.problem, context.train_images)
         return context.costs.loading(self.sketch, self.candidate.architecture) + images / self.speed
 
@@ -66,8 +67,9 @@ class Job:
             return 1 / self.speed
         problem = self.context.data.problem
         features = Architecture(self.candidate.architecture.layers[:-1]).cost(problem.shape).shape.size
-        machine = self.context.costs.machine
-        return 1 / self.speed + head_fitting_macs(1, features, problem.classes) / machine.inference_macs
+        machine, images = self.context.costs.machine, min(len(self.context.data.rows), MOST_RIDGE_IMAGES // 2)
+        fitting = head_fitting_macs(images, features, problem.classes) / images / machine.inference_macs
+        return len(self.sketch.test_time_flips) / self.speed + fitting
 
     def seconds_for(self, images: float) -> float:
         return self.fidelity.folds * (self._overhead + min(images, self.most_images) * self._seconds_an_image)

@@ -1,6 +1,9 @@
 """Every parameter of the scheduler, with its reason. What it expects of training is fitted, in `priors.json`."""
 
-from convsmith.core.config import Plan
+import math
+
+from convsmith.core.config import DEFAULT_BUDGET, Config, Plan
+from convsmith.runtime import CORES
 
 # A find trial lasts this times the square root of the budget in seconds, so more time buys both more and longer trials.
 TRIAL_SCALE = 0.27
@@ -61,6 +64,18 @@ WIDE_TEACHER_SHARE = 0.35
 LIVE_TEACHING = 0.4
 # With no budget, the finish gets the work of this many find trials, and at most two members.
 UNTIMED_FINISH = 30
+# Large images are also decoded at a size with this many pixels in all, for each core and each second of the budget.
+# That takes about a twentieth of the budget, and is about what the quickest backbone can look at in the rest.
+DETAIL_PIXELS = 1.2e6
+# Under a latency limit below this many seconds, no network could look at them.
+_SLOWEST_WITHOUT_DETAIL = 0.01
+
+
+def detail_pixels(config: Config) -> float:
+    """None where no network would use them. Without a budget, nothing may depend on the machine."""
+    if config.preset or (config.max_latency or math.inf) < _SLOWEST_WITHOUT_DETAIL:
+        return 0
+    return DETAIL_PIXELS * (config.budget * CORES if config.budget else 2 * DEFAULT_BUDGET)
 
 
 def fixed_share(plan: Plan, stage: str) -> float:

@@ -59,7 +59,7 @@ class Scheduler:
 
     def judge(self, finisher: Callable[[], Finisher], now: float) -> Judge:
         left = max((self.round.end or 0) - now - self.context.costs.closing, 1e-3)
-        return _KnowledgeGradient(finisher(), left, self.seconds)
+        return _KnowledgeGradient(finisher(), left, self.seconds("find"))
 
 
 class FixedStages(Scheduler):
@@ -111,7 +111,8 @@ def scheduler_for(context: PlanningContext, current: Round, began: float, screen
 class _KnowledgeGradient:
     """How much lower the best finish's forecast is expected to be after a trial (Frazier et al. 2008)."""
 
-    def __init__(self, finisher: Finisher, seconds: float, usual: Callable[[Stage], float]) -> None:
+    def __init__(self, finisher: Finisher, seconds: float, usual: float) -> None:
+        """`usual` is a find trial's seconds."""
         self._usual = usual
         self._finisher, self._seconds, self._forecast = finisher, seconds, finisher.standings.forecast
         jobs = finisher.jobs(finisher.standings.finalists(running_too=True), 1, seconds)
@@ -145,7 +146,7 @@ class _KnowledgeGradient:
         favourite = after[mean[1 : len(self._options) + 1].argmin()] if self._options else 0
         gain = float((favourite - after.min(0, initial=0)) @ _WEIGHTS / _WEIGHTS.sum())
         lasts = min(max(seconds, job.least_seconds), job.most_seconds)
-        waited_for = max(lasts - self._usual(job.sketch.stage), 0)  # by every other worker, if it is the last
+        waited_for = max(lasts - self._usual, 0)  # by every other worker, if it is the last
         cost = self._price * (lasts + (job.context.workers - 1) * waited_for)
         worth = gain / max(parameters.CAUTION * cost, parameters.LEAST_TRIAL_GAIN)
         return worth, f"It may remove {gain:.1%} of the errors, and its time would remove {cost:.1%} in the finish."

@@ -47,7 +47,7 @@ class Standings:
     def features(self, trial: Trial) -> Features:
         """Of a trial that has ended or is running."""
         context, result, iterative = self.context, trial.result, FAMILIES[trial.family].iterative
-        images: float = result.images - result.scored_on * (not iterative)
+        images: float = result.images - min(result.scored_on, context.val_images) * (not iterative)
         if screened := is_screened(trial):
             images = trial.planned_images * (FOLDS - 2) / (FOLDS - 1)
         elif not trial.scored:

@@ -4,6 +4,7 @@ import math
 import time
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 from convsmith.core.architecture import Architecture
+from convsmith.core.layers import Shape
 from convsmith.core.work import Problem
 from convsmith.export.onnx_file import OPSET
 from convsmith.export.quantising import quantise
@@ -33,11 +35,13 @@ def time_files(files: Sequence[Path], problem: Problem, hoped: float = math.inf,
 
 def time_sessions(sessions: list[Any], problem: Problem, hoped: float = math.inf, patience: float = 0) -> list[float]:
     """In short rounds, in which they take turns. While the first is slower than `hoped`, for up to `patience` s."""
-    image, rounds, began = _noise_images(problem), list[list[float]](), time.monotonic()
+    sizes = (session.get_inputs()[0].shape[1:3] for session in sessions)
+    images = [_noise_images(replace(problem, shape=Shape(problem.shape.channels, *size))) for size in sizes]
+    rounds, began = list[list[float]](), time.monotonic()
     while True:
-        rounds.append([latency_of(one, image, _ROUND_SECONDS) for one in sessions])
+        rounds.append([latency_of(one, image, _ROUND_SECONDS) for one, image in zip(sessions, images, strict=True)])
         spent = time.monotonic() - began
-        if len(rounds) >= _ROUNDS and spent >= _SECONDS * len(sessions):
+        if spent >= _SECONDS * len(sessions) * (1 if len(rounds) >= _ROUNDS else _ROUNDS):
             latencies = quietest(np.array(rounds))
             if latencies[0] <= hoped or spent > patience:
                 return latencies
@@ -55,7 +59,9 @@ def quietest(times: np.ndarray) -> list[float]:
 
 def write_untrained(text: str, problem: Problem, exact: Path, small: Path | None) -> None:
     """In float32 and perhaps int8, to be timed. TorchScript's exporter takes a tenth as long as the real one."""
-    architecture, images = Architecture.parse(text), _noise_images(problem)
+    architecture = Architecture.parse(text)
+    problem = problem.for_input(architecture.input_shape(problem.shape))
+    images = _noise_images(problem)
     network = Network(architecture, problem, load_pretrained=False)
     predictor = Predictor(problem, [network], {"members": [{"scale": 1.0, "views": [[]]}]}).eval()
     with warnings.catch_warnings(action="ignore"), torch.no_grad():

@@ -2,13 +2,16 @@
 
 from convsmith.core.trial import Trial
 from convsmith.families.base import Family
+from convsmith.families.local import Attended
 from convsmith.families.pretrained import FineTuned, Frozen
 from convsmith.families.scratch import Scratch
 from convsmith.families.subnetworks import Healed, Inherited
 from convsmith.spaces.networks import Candidate
 
 SCREENED = Inherited()  # its find trials are so quick that they have a search of their own, and leave no weights
-FAMILIES: dict[str, Family] = {family.name: family for family in (Scratch(), Frozen(), FineTuned(), SCREENED, Healed())}
+FAMILIES: dict[str, Family] = {
+    family.name: family for family in (Scratch(), Frozen(), FineTuned(), Attended(), SCREENED, Healed())
+}
 
 
 def register(family: Family) -> None:

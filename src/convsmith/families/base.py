@@ -16,6 +16,10 @@ from convsmith.spaces.tuning import Ranges
 
 Check = Callable[[Architecture], bool]
 Features = dict[str, float]
+_LIGHT: dict[str, Any] = {
+    "colour": (0.0, 0.15),
+    "exposure": (0.0, 0.2),
+}  # which differ between patients, sites and parts
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class Family(ABC):
     iterative = True  # it learns in steps, and gains from seeing an image again
     useful_repeats = 1.0  # the repeats of an image after which most of that gain is had
     carries_weights = False  # a new design can start from another's weights
+    has_views = True  # its predictions can be averaged over mirrored images
     has_seen_mirrors = False  # in pretraining, which hides whether the classes are symmetric
 
     def claims(self, candidate: Candidate) -> bool:
@@ -74,7 +79,7 @@ class Family(ABC):
 
     def tuning_ranges(self, recipe: dict[str, Any]) -> Ranges:
         rate = Range(recipe["rate"] / 2.5, recipe["rate"] * 2.5, log=True)
-        return {"rate": rate, "label_smoothing": (0.1, 0.2, 0.3), "contrast": (0.0, 0.2, 0.4)}
+        return {"rate": rate, "label_smoothing": (0.1, 0.2, 0.3), "contrast": (0.0, 0.2, 0.4), **_LIGHT}
 
     def preparation(self, problem: Problem, images: int) -> float:
         """What it does before its first step, as the number of images that it could train on in that time."""

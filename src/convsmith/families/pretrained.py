@@ -1,16 +1,17 @@
 """Pretrained networks: frozen under a linear head, or fine-tuned."""
 
+from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
 from convsmith.core.architecture import Architecture
-from convsmith.core.backbones import BACKBONES, LARGER
+from convsmith.core.backbones import BACKBONES, LARGER, Backbone
 from convsmith.core.config import Config
-from convsmith.core.layers import Pretrained
+from convsmith.core.layers import Local, Pretrained
 from convsmith.core.work import Machine, Problem
 from convsmith.families.base import Bounds, Family, Features, distortions
 from convsmith.spaces.networks import Candidate, NetworkSpace, side_of
-from convsmith.spaces.pretrained import PretrainedSpace, backbone_layers
+from convsmith.spaces.pretrained import CROP_SIDE, PretrainedSpace, backbone_layers, frozen_layer, sides_for
 
 _FINE_TUNING = {"optimiser": "adamw", "head_boost": 10, "batch": 32, "warmup": 0.15, "label_smoothing": 0.1}
 
@@ -19,6 +20,10 @@ def backbone_of(architecture: Architecture) -> Pretrained:
     layer = architecture.backbone
     assert layer
     return layer
+
+
+def _cut(layer: Pretrained, name: str, depth: int) -> Pretrained:
+    return frozen_layer(name, depth, layer.taps, layer.pooling) if isinstance(layer, Local) else Pretrained(name, depth)
 
 
 class OnBackbone(Family):
@@ -35,17 +40,25 @@ class OnBackbone(Family):
         head, rungs, smallest = layers[layers.index(layer) + 1 :], [found.architecture], found.architecture
         for name in (layer.name, *(name for name in bounds.backbones if name == LARGER.get(layer.name))):
             backbone = BACKBONES[name]
-            for deepest, side in product((layer.depth, max(backbone.cuts)), backbone.sides):
+            for deepest, side in product((layer.depth, max(backbone.cuts)), self._sides(found, bounds, backbone)):
                 depths = sorted((depth for depth in backbone.cuts if depth <= deepest), reverse=True)
-                if side <= max(168, 2 * side_of(shape), backbone.sides[0]):
-                    cuts = (Architecture((*backbone_layers(shape, name, depth, side), *head)) for depth in depths)
-                    for cut in filter(bounds.valid, cuts):
-                        rungs.append(cut)
-                        if bounds.allow(cut):
-                            break
-                        smallest = min(smallest, cut, key=lambda network: network.cost(shape).macs)
+                cuts = (Architecture((*backbone_layers(shape, _cut(layer, name, d), side), *head)) for d in depths)
+                for cut in filter(bounds.valid, cuts):
+                    rungs.append(cut)
+                    if bounds.allow(cut):
+                        break
+                    smallest = min(smallest, cut, key=lambda network: network.cost(shape).macs)
         allowed = sorted(filter(bounds.allow, dict.fromkeys(rungs)), key=lambda rung: rung.cost(shape).macs)
         return [found._replace(architecture=rung) for rung in allowed or [smallest]]
+
+    def _sides(self, found: Candidate, bounds: Bounds, backbone: Backbone) -> Sequence[int]:
+        """Enlarging helps a frozen network most, since it can't learn to use smaller parts."""
+        if isinstance(found.architecture.backbone, Local):
+            return sides_for(bounds.problem, backbone)
+        if "crop" in dict(found.recipe):  # its share suits only its own side
+            return ()
+        most = max(168, 2 * side_of(bounds.problem.shape), backbone.sides[0])
+        return [side for side in backbone.sides if side <= most]
 
     def images_per_second(self, architecture: Architecture, macs: int, machine: Machine) -> float:
         return BACKBONES[backbone_of(architecture).name].efficiency * machine.inference_macs / macs / self.passes
@@ -68,7 +81,12 @@ class OnBackbone(Family):
             "transformer.images": seen * bool(backbone.patch),
             "transformer.cut" if backbone.patch else f"{name}.cut": 1 - layer.share,
             f"backbone:{layer.name}": 1.0,
+            f"backbone.coarse:{layer.name}": coarse,
         }
+        if side > 1.3 * CROP_SIDE:
+            terms["detail"] = 1 - CROP_SIDE / side
+        if isinstance(layer, Local) and (layer.taps, layer.pooling) != (3, "moments"):
+            terms[f"pooling:{layer.taps},{layer.pooling}"] = 1.0
         # In its first steps, a new head is still noise.
         return terms | ({"fine-tuned.first steps": 600 / max(images, 150)} if self.iterative else {})
 
@@ -80,7 +98,7 @@ class OnBackbone(Family):
 class Frozen(OnBackbone):
     name = "frozen"
     iterative = False
-    passes = 1
+    passes = 1.0
 
 
 class FineTuned(OnBackbone):

@@ -1,6 +1,7 @@
 """A timm model, cut at a depth and pooled to one vector."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from convsmith.core.backbones import BACKBONES, Backbone, Weights
 from convsmith.core.layers import Pretrained, Shape
 from convsmith.core.work import Problem
 from convsmith.modules.basic import per_channel
+from convsmith.modules.pooling import Pooling
 
 
 def weights_path(weights: Weights) -> str:
@@ -32,33 +34,37 @@ class Trunk(nn.Module):
 
     def __init__(self, about: Backbone, depth: int, shape: Shape, load: bool) -> None:
         super().__init__()
-        self._transformer, self.body = bool(about.patch), _body(about, depth, shape, load)
+        self.is_transformer, self.body = bool(about.patch), body_of(about, (depth,), shape, load)
 
     def forward(self, images: Tensor) -> Tensor:
-        return _features(self.body, self._transformer, images)
+        return _features(self.body, self.is_transformer, Pooling("mean"), images)
 
 
-def _body(about: Backbone, depth: int, shape: Shape, load: bool) -> Any:
+def body_of(about: Backbone, depths: Sequence[int], shape: Shape, load: bool) -> Any:
     channels = 3 if shape.channels == 1 else shape.channels
     if about.patch:
         body = _transformer(about.weights, load, num_classes=0, in_chans=channels, img_size=tuple(shape[1:]))
-        body.blocks = body.blocks[:depth]
+        body.blocks = body.blocks[: depths[-1]]
         return body
-    body = timm_model(about.weights, load, in_chans=channels, features_only=True, out_indices=[depth])
+    body = timm_model(about.weights, load, in_chans=channels, features_only=True, out_indices=list(depths))
     if hasattr(body, "blocks") and "stage" in body.feature_info.info[0]:
         # MobileNet and its kin keep the stages past the cut.
-        body.blocks = body.blocks[: body.feature_info.get("stage")[0]]
+        body.blocks = body.blocks[: body.feature_info.get("stage")[-1]]
     return body
 
 
-def _features(body: Any, transformer: bool, images: Tensor) -> Tensor:
+def maps_of(body: Any, images: Tensor) -> list[Tensor]:
+    """A CNN's, as NCHW."""
+    channels_last = getattr(body, "output_fmt", None) == "NHWC"
+    return [maps.permute(0, 3, 1, 2) if channels_last else maps for maps in body(images)]
+
+
+def _features(body: Any, transformer: bool, pooling: Pooling, images: Tensor) -> Tensor:
     if not transformer:
-        channels_last = getattr(body, "output_fmt", None) == "NHWC"
-        maps = body(images)[0]
-        return (maps.permute(0, 3, 1, 2) if channels_last else maps).mean((2, 3), keepdim=True)
-    tokens, prefix = body.forward_features(images), body.num_prefix_tokens
-    mean = tokens[:, prefix:].mean(1)
-    return (torch.cat([tokens[:, 0], mean], 1) if body.cls_token is not None else mean)[..., None, None]
+        return pooling(maps_of(body, images)[0])  # type: ignore[no-any-return]
+    tokens = body.forward_features(images)
+    mean = pooling(tokens[:, body.num_prefix_tokens :])
+    return torch.cat([tokens[:, 0, :, None, None], mean], 1) if body.cls_token is not None else mean
 
 
 def _transformer(weights: Weights, load: bool, **options: Any) -> Any:
@@ -79,6 +85,7 @@ class Inheriting(nn.Module):
 
     def __init__(self, about: Backbone, shape: Shape, problem: Problem) -> None:
         super().__init__()
+        self.is_transformer = bool(about.patch)
         channels = 3 if shape.channels == 1 else shape.channels
         gain, offset = torch.ones(channels), torch.zeros(channels)
         if problem.eight_bit and shape.channels in (1, 3):  # from our scaling to the one it was trained with
@@ -101,7 +108,10 @@ class PretrainedBackbone(Inheriting):
     def __init__(self, layer: Pretrained, shape: Shape, problem: Problem, load: bool) -> None:
         about = BACKBONES[layer.name]
         super().__init__(about, shape, problem)
-        self._transformer, self.body = bool(about.patch), _body(about, layer.depth, shape, load)
+        self.body, self.pooling = body_of(about, (layer.depth,), shape, load), Pooling("mean")
+        if about.patch:
+            column = about.cuts[layer.depth].features - self.body.embed_dim
+            self.pooling = Pooling("mean", column, (shape.height // about.patch, shape.width // about.patch))
 
     def forward(self, images: Tensor) -> Tensor:
-        return _features(self.body, self._transformer, self.rescaled(images))
+        return _features(self.body, self.is_transformer, self.pooling, self.rescaled(images))

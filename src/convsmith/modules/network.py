@@ -10,6 +10,8 @@ from convsmith.core.work import Problem
 from convsmith.modules import blocks
 from convsmith.modules.backbone import PretrainedBackbone
 from convsmith.modules.basic import Apply, Linear, Resizing, SameConv, Whitening, same_pool
+from convsmith.modules.local import LocalBackbone
+from convsmith.modules.pooling import Pooling
 from convsmith.modules.subnetwork import SubnetworkBackbone
 
 
@@ -50,11 +52,11 @@ class Network(nn.Module):
             case L.Pool(kernel, stride):
                 return same_pool(shape, kernel, stride)
             case L.Resize(height, width):
-                return Resizing(shape, height, width)
+                return nn.Identity() if out == shape else Resizing(shape, height, width)
             case L.GlobalMax():
-                return nn.MaxPool2d(tuple(shape[1:]))
+                return Pooling("max")
             case L.GlobalAvg():
-                return Apply(lambda x: x.mean((2, 3), keepdim=True))
+                return Pooling("mean")
             case L.Dropout(rate):
                 return nn.Dropout(rate)
             case L.Dense(units):
@@ -63,6 +65,8 @@ class Network(nn.Module):
                 return Linear(shape.size, units)
             case L.Subnetwork():
                 return SubnetworkBackbone(layer, shape, self._problem, self._load_pretrained)
+            case L.Local():
+                return LocalBackbone(layer, shape, self._problem, self._load_pretrained)
             case L.Pretrained():
                 return PretrainedBackbone(layer, shape, self._problem, self._load_pretrained)
             case L.Cell():

@@ -116,11 +116,12 @@ def profile(name: str, weights: Weights) -> Backbone:
         if hasattr(whole, "num_prefix_tokens") and hasattr(whole, "patch_embed") and hasattr(whole, "blocks"):
             patch, per_token = whole.patch_embed.patch_size[0], whole.embed_dim * (whole.pos_embed is not None)
             backbone = replace(backbone, side=_TOKENS_A_SIDE * patch, smallest_side=patch, patch=patch)
-            backbone = replace(backbone, params_per_token=per_token)
+            backbone = replace(backbone, params_per_token=per_token, channels=(whole.embed_dim,))
             depths = [len(whole.blocks) * quarters // 4 for quarters in (2, 3, 4)]
         else:
-            depths = list(range(len(timm_model(weights, features_only=True).feature_info.info)))[-2:]
-            backbone = replace(backbone, fixed_side=bool(weights.pretrained_cfg.get("fixed_input_size")))
+            channels = tuple(stage["num_chs"] for stage in timm_model(weights, features_only=True).feature_info.info)
+            depths, fixed_side = list(range(len(channels)))[-2:], bool(weights.pretrained_cfg.get("fixed_input_size"))
+            backbone = replace(backbone, fixed_side=fixed_side, channels=channels)
             backbone = replace(backbone, smallest_side=_smallest_side(backbone, depths[-1]))
         cuts = {depth: _cut(backbone, depth) for depth in depths if depth}
         two_channels = Trunk(backbone, depths[-1], Shape(2, backbone.side, backbone.side), load=False)

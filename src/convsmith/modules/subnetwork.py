@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any, Self
 
 import torch
@@ -14,6 +14,7 @@ from convsmith.core.layers import Shape, Subnetwork
 from convsmith.core.work import Problem
 from convsmith.modules.backbone import Inheriting, timm_model
 from convsmith.modules.folding import FixedNormRow
+from convsmith.modules.pooling import Pooling
 
 # timm's blocks that run their parts in the order in which they list them.
 _MOBILE_BLOCKS = ("ConvBnAct", "DepthwiseSeparableConv", "InvertedResidual", "UniversalInvertedResidual")
@@ -196,12 +197,6 @@ def _resnet_block(block: Any) -> Block:
     return Block(parts, block.downsample or nn.Identity(), after)
 
 
-def pooled(features: Tensor, pooling: str) -> Tensor:
-    if pooling == "max":
-        return nn.functional.max_pool2d(features, features.shape[2:])
-    return features.mean((2, 3), keepdim=True)
-
-
 class SubnetworkBackbone(Inheriting):
     """`norm` standardises its features for healing, and is otherwise left as the identity."""
 
@@ -211,13 +206,15 @@ class SubnetworkBackbone(Inheriting):
         self._whole = blocks_of(BACKBONES[layer.name].weights, shape.channels, load)[: layer.depth + 1]
         self.body = nn.ModuleList(edited(self._whole[step.block], step) for step in layer.steps)
         self.norm = nn.BatchNorm2d(layer.cost(shape).shape.channels, eps=1e-12, affine=False)
+        columns = accumulate(layer.tap_channels[:-1], initial=0)
+        self.poolings = nn.ModuleList(Pooling(layer.pooling, column) for column in columns)
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
-        x, taps = self.rescaled(images), []
+        x, taps = self.rescaled(images), list[Tensor]()
         for block, step in zip(self.body, self._layer.steps, strict=True):
             x, features = block(x)
-            taps += [pooled(features, self._layer.pooling)] if step.tapped else []
+            taps += [self.poolings[len(taps)](features)] if step.tapped else []
         return self.norm(torch.cat(taps, 1) if len(taps) > 1 else taps[0])
 
     def unfreeze(self, share: float) -> None:

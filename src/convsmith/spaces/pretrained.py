@@ -4,18 +4,50 @@ from collections.abc import Mapping, Sequence
 from statistics import median_low
 from typing import Any
 
-from convsmith.core.backbones import BACKBONES, DEFAULTS
-from convsmith.core.layers import Chain, Pretrained, Resize, Shape
+from convsmith.core.architecture import Architecture
+from convsmith.core.backbones import BACKBONES, DEFAULTS, Backbone
+from convsmith.core.layers import LOCAL_POOLINGS, Chain, Local, Pretrained, Resize, Shape
 from convsmith.core.work import Problem
 from convsmith.spaces.base import Choose
 from convsmith.spaces.networks import Candidate, NetworkSpace, resize_to, side_of
 
+_LARGE_SIDES = (320, 448, 672, 896, 1344, 1792, 2688, 3584)
+_MOST_TAPS = 3
+CROP_SIDE = 224  # of what a step sees of a larger image
 
-def backbone_layers(shape: Shape, name: str, depth: int, side: int) -> Chain:
-    backbone = BACKBONES[name]
+
+def large_sides(problem: Problem) -> list[int]:
+    """Over the usual, and up to about the size at which the images were decoded."""
+    return [side for side in _LARGE_SIDES if side <= 1.1 * side_of(problem.largest)]
+
+
+def sides_for(problem: Problem, backbone: Backbone) -> list[int]:
+    """For a `Local` layer, which tiles what its backbone can't take whole."""
+    return [*backbone.sides, *(side for side in large_sides(problem) if side > 1.3 * backbone.sides[-1])]
+
+
+def backbone_layers(shape: Shape, layer: Pretrained, side: int) -> Chain:
+    """The layer, after a Resize to about this side if it needs one."""
+    backbone = BACKBONES[layer.name]
+    rough = Architecture(resize_to(shape, side)).cost(shape).shape
+    rows, columns = layer.tiles(rough) if isinstance(layer, Local) else (1, 1)
     if backbone.fixed_side:
-        return Resize(side, side), Pretrained(name, depth)
-    return (*resize_to(shape, side, backbone.patch or 1, backbone.smallest_side), Pretrained(name, depth))
+        return Resize(rows * backbone.side, columns * backbone.side), layer
+    if rows * columns == 1:
+        multiple = backbone.patch or (32 if side > backbone.sides[-1] else 1)
+        return (*resize_to(shape, side, multiple, backbone.smallest_side), layer)
+    steps = (backbone.patch * rows, backbone.patch * columns)
+    return Resize(*(step * max(1, round(length / step)) for length, step in zip(rough[1:], steps, strict=True))), layer
+
+
+def frozen_layer(name: str, depth: int, taps: int = _MOST_TAPS, pooling: str = "moments") -> Pretrained:
+    taps = min(taps, len(BACKBONES[name].tappable(depth)))
+    return Local(name, depth, taps, pooling) if taps else Pretrained(name, depth)
+
+
+def cropping(side: int) -> dict[str, float]:
+    """The recipe's part for training at this side."""
+    return {"crop": round(CROP_SIDE / side, 3)} if side > 1.3 * CROP_SIDE else {}
 
 
 def strongest_start(problem: Problem) -> Candidate:
@@ -24,7 +56,7 @@ def strongest_start(problem: Problem) -> Candidate:
 
 
 class PretrainedSpace(NetworkSpace):
-    """Backbone, cut depth, resolution, and how much of it is trained."""
+    """Backbone, cut depth, resolution, how much of it is trained, and which maps of a frozen one are pooled how."""
 
     def __init__(self, problem: Problem, backbones: Sequence[str]) -> None:
         super().__init__(problem)
@@ -35,9 +67,13 @@ class PretrainedSpace(NetworkSpace):
         name = choose("backbone", self._backbones)
         backbone = BACKBONES[name]
         depth = choose(f"{name}.depth", sorted(backbone.cuts, reverse=True))
-        side = choose(f"{name}.resolution", backbone.sides)
-        unfreeze = choose("unfreeze", (0.0, 0.5, 1.0))
-        return self.ending(backbone_layers(self.problem.shape, name, depth, side), unfreeze=unfreeze)
+        side = choose(f"{name}.resolution", sides_for(self.problem, backbone))
+        tiled = backbone.tile_side and side > backbone.sides[-1]
+        if unfreeze := choose("unfreeze", (0.0,) if tiled else (0.0, 0.5, 1.0)):
+            layers = backbone_layers(self.problem.shape, Pretrained(name, depth), side)
+            return self.ending(layers, unfreeze=unfreeze, **({} if backbone.tile_side else cropping(side)))
+        layer = frozen_layer(name, depth, choose("depths", (_MOST_TAPS, 1)), choose("pooled", LOCAL_POOLINGS[:-1]))
+        return self.ending(backbone_layers(self.problem.shape, layer, side), unfreeze=0.0)
 
     def starts(self) -> Sequence[Mapping[str, Any]]:
         """The user's own, frozen. Then frozen transformer features and a fine-tuned CNN, which each win on some kinds

@@ -7,6 +7,7 @@ from convsmith.core import layers as L
 from convsmith.core.layers import round_width
 from convsmith.spaces.base import Choose
 from convsmith.spaces.networks import Candidate, NetworkSpace, resize_to, side_of
+from convsmith.spaces.pretrained import cropping, large_sides
 
 _SIDES = (16, 24, 32, 48, 64, 96, 128, 160, 224)
 _USUAL_SIDE = 64
@@ -33,7 +34,8 @@ class ModernSpace(NetworkSpace):
             else:
                 layers.append(L.Unit(filters, size, 1, 2) if pooled else L.Unit(filters, size, 2))
             layers += self.body(choose, stage + 1, filters)
-        return self.ending([*layers, L.GlobalMax() if choose("head", ("max", "mean")) == "max" else L.GlobalAvg()])
+        pooling = L.GlobalMax() if choose("head", ("max", "mean")) == "max" else L.GlobalAvg()
+        return self.ending([*layers, pooling], **(cropping(side) if side > side_of(self.problem.shape) else {}))
 
     def body(self, choose: Choose, stage: int, filters: int) -> list[L.Layer]:
         """What follows a stage's first convolution."""
@@ -46,6 +48,7 @@ class ModernSpace(NetworkSpace):
         return sorted(
             {native, *(side for side in _SIDES if native / 8 <= side < 0.85 * native)}
             | ({2 * native} if native < 16 else set())
+            | {side for side in large_sides(self.problem) if side > 1.3 * native}
         )
 
     def _strides(self, side: int) -> list[int]:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from convsmith.runtime import CORES
+from convsmith.training import int8
 from convsmith.training.graphs import START_UP_STEPS, Graphed, Step, on_branches
 
 _MOST_WORKERS_A_CARD = 4  # enough that the card has work while some build their next network
@@ -26,6 +27,8 @@ class Device:
     needs_checking = False  # see `selfcheck`
     start_up_steps = 0  # a training's first, whose time says nothing about the others'
     pixels_a_pass = 2**17  # in a batch that is only scored
+    most_feature_values = 2**27  # of a frozen backbone, which are held in float32
+    fitting_speed_up = 1  # for a linear head, against one thread of a processor
     timing_side = 512  # of the matrices by which its speed is measured
 
     def __init__(self, fault: str = "") -> None:
@@ -41,6 +44,10 @@ class Device:
     def has_bfloat16(self) -> bool:
         return bool(torch.cpu._is_avx512_bf16_supported())  # elsewhere it is emulated, and slower than float32
 
+    def reads_in_int8(self) -> bool:
+        """A frozen transformer is then several times as quick as in float32, but no quicker than in bfloat16."""
+        return self.name == "cpu" and not self.has_bfloat16() and int8.is_available()
+
     def bytes_for_images(self, resized: bool) -> int:
         """At their own resolution, the images are as quick to read from the decoded file."""
         return 100 * 2**20 * resized
@@ -50,7 +57,7 @@ class Device:
         return torch.empty(shape, dtype=dtype)
 
     def feature_batch(self, area: int) -> int:
-        return max(4, self.pixels_a_pass * torch.get_num_threads() // area)
+        return max(1, self.pixels_a_pass * torch.get_num_threads() // area)
 
     def synchronise(self) -> None:
         """Wait for the work that is queued."""
@@ -77,6 +84,8 @@ class Cuda(Device):
     trains_depthwise_in_float32 = False
     start_up_steps = START_UP_STEPS
     pixels_a_pass = 2**21
+    most_feature_values = 2**29
+    fitting_speed_up = 30
     timing_side = 4096
     _workers = 1
 
@@ -100,7 +109,7 @@ class Cuda(Device):
         return torch.empty(shape, dtype=dtype, pin_memory=True)  # torch reuses one only once its copy has ended
 
     def feature_batch(self, area: int) -> int:
-        return 256
+        return max(1, min(256, 2**24 // area))
 
     def synchronise(self) -> None:
         torch.cuda.synchronize()

@@ -13,7 +13,7 @@ from convsmith.core.work import Problem, Teacher, TrainingData
 from convsmith.modules.basic import Resizing
 from convsmith.modules.network import Network
 from convsmith.training.hardware import device, number_type
-from convsmith.training.probe import standardising
+from convsmith.training.heads import standardising
 
 _COMPONENTS = 64
 _HIDDEN = 256

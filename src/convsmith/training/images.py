@@ -15,16 +15,21 @@ from convsmith.training.hardware import device, hardware
 _CHUNK_VALUES = 2**21
 _UPLOAD_SPEED = 1e9  # bytes a second, from the decoded file
 _KEPT_RESOLUTIONS = 2
+_LARGE_IMAGE_BYTES = 200_000
 
 
 class Images:
     """Indexed by position in the training data. They stream from the decoded file, unless keeping them saves work."""
 
     def __init__(self, path: str, rows: np.ndarray, problem: Problem, shape: Shape) -> None:
-        self.shape, self._rows = shape, rows
+        self.shape, self._rows, self._path = shape, rows, path
         self._pixels = np.asarray(np.load(path, mmap_mode="r"))
         self._level_type = torch.from_numpy(np.empty(0, self._pixels.dtype)).dtype
         self._standardise = Standardise(problem).to(device())
+        # Black and white, standardised. Levels of no plain scale are taken to lie within three deviations.
+        mean, std = (torch.tensor(values)[:, None, None] for values in (problem.mean, problem.std))
+        ends = (0 * mean, 255 + 0 * mean) if problem.eight_bit else (mean - 3 * std, mean + 3 * std)
+        self.extremes = ((torch.stack(ends) - mean) / std).to(device())
         self._resize = Resizing(problem.shape, *shape[1:]).to(device()) if shape != problem.shape else None
         self._chunk = max(1, _CHUNK_VALUES // max(problem.shape.size, shape.size))
         self._bytes, self._shrunk = 2 * len(rows) * shape.size, shape.area < problem.shape.area
@@ -59,7 +64,9 @@ class Images:
     def levels(self, indices: np.ndarray) -> Tensor:
         """As decoded, on the device. It doesn't wait for the copy, so the next batch is read while this one trains."""
         buffer = hardware().host_buffer((len(indices), *self._pixels.shape[1:]), self._level_type)
-        self._pixels.take(self._rows[indices], 0, buffer.numpy(), "clip")  # the default mode copies twice
+        # What a mapping has read counts as the process's memory for as long as the mapping lasts.
+        pixels = np.load(self._path, mmap_mode="r") if self._pixels[0].nbytes > _LARGE_IMAGE_BYTES else self._pixels
+        pixels.take(self._rows[indices], 0, buffer.numpy(), "clip")  # the default mode copies twice
         return buffer.to(device(), non_blocking=hardware().copies_safely)
 
     def prepared(self, levels: Tensor) -> Tensor:
@@ -91,6 +98,7 @@ _kept: dict[object, Images] = {}  # the last used comes last
 
 
 def images_of(data: TrainingData, shape: Shape) -> Images:
+    data = data.source_for(shape)
     key = data.path, data.rows.tobytes(), data.problem, shape
     images = _kept.pop(key, None)
     while len(_kept) >= _KEPT_RESOLUTIONS:

@@ -2,47 +2,80 @@
 
 import copy
 import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from convsmith import metrics
 from convsmith.core.architecture import Architecture
-from convsmith.core.layers import Subnetwork
+from convsmith.core.layers import Local, Subnetwork
 from convsmith.core.recipe import Recipe
 from convsmith.core.work import Assignment, TrainingData, fewest_probe_images, head_fitting_macs, head_start_images
 from convsmith.modules.network import Network
 from convsmith.modules.subnetwork import SubnetworkBackbone
+from convsmith.training import int8
 from convsmith.training.hardware import device, hardware, number_type
+from convsmith.training.heads import Head, class_weights, fit_head, logistic, standardising
 from convsmith.training.images import images_of
 from convsmith.training.inheriting import network_for
 
-_PENALTIES = (1.0, 0.1, 0.01)  # on the squared weights of standardised features, against the mean loss
-_MOST_FEATURE_VALUES = 2**26
-_FITTING_SPEED = 4e10  # multiply-adds a second
+_FITTING_SPEED = 3e10  # multiply-adds a second, on one thread
 
 
 class Probe(NamedTuple):
     head: dict[str, Tensor]
-    logits: np.ndarray  # of the first validation images
+    logits: np.ndarray  # see `held_out_logits`
     indices: np.ndarray  # of the images that it had time for
     features: Tensor  # of those
+    views_dropped: bool = False
 
 
 def fit_probe(data: TrainingData, job: Assignment, deadline: float | None) -> Probe:
-    fidelity = job.trial.fidelity
-    architecture = Architecture.parse(job.trial.architecture)
-    network = network_for(architecture, data)
+    trial, recipe = job.trial, Recipe(**job.trial.recipe)
+    architecture = Architecture.parse(trial.architecture)
+    network, order = network_for(architecture, data), order_for(data, job)
     # A sub-network's weights were fitted to the data, so they go with the head.
     body = copy.deepcopy(network.state_dict()) if isinstance(architecture.backbone, Subnetwork) else {}
-    order = reading_order(data, fidelity.val_images)
-    order = order[: max(fewest_probe_images(data.problem.classes), round(fidelity.epochs * len(order)))]
-    features = features_of(network, data, order, Recipe(**job.trial.recipe), deadline, job.pass_share)
-    probe = fit_head(data, job, order[: len(features)], features)
-    return probe._replace(head=body | {f"layers.{len(network.layers) - 1}.{k}": t for k, t in probe.head.items()})
+    features = features_of(network, data, order, recipe, deadline, job.pass_share)
+    read, order = len(order), order[: len(features)]
+
+    def fitted(features: Tensor) -> tuple[Head, np.ndarray]:
+        head = fit_head(data, order, features, job.metric, recipe.balance, trial.fidelity.refit, _main(architecture))
+        return head, held_out_logits(data, order, head.logits)
+
+    (head, logits), (_, *views), dropped = fitted(features), trial.test_time_flips, True
+    total = features.clone() if views and len(order) == read else None
+    for view in views if total is not None else ():
+        more = features_of(network, data, order, recipe, deadline, job.pass_share, view)
+        total = total.add_(more) if total is not None and len(more) == read else None
+        if total is None:
+            break
+    if total is not None:  # the head is linear, so averaging the features is averaging the logits
+        viewed = fitted(total.div_(len(views) + 1))
+        if metrics.views_earn_their_latency(logits, viewed[1], data.labels[: len(logits)], job.metric, trial):
+            (head, logits), features, dropped = viewed, total, False
+    last = f"layers.{len(network.layers) - 1}"
+    tensors = body | {f"{last}.weight": head.weight, f"{last}.bias": head.bias}
+    return Probe(tensors, logits, order, features, dropped and bool(views))
+
+
+def _main(architecture: Architecture) -> np.ndarray | None:
+    """The class token and the last map's means. On photographs of things, the other features mostly add noise."""
+    if not isinstance(layer := architecture.backbone, Local):
+        return None
+    *earlier, last = layer.channels
+    each = 1 + (layer.pooling == "moments")
+    return np.repeat([True, False, True, False], [layer.token_features, each * sum(earlier), last, (each - 1) * last])
+
+
+def held_out_logits(data: TrainingData, order: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    """In the data's own order: of all images if each has them, and otherwise of the first validation images."""
+    if len(order) == len(data.rows) and np.isfinite(logits).all():
+        return logits[order.argsort()]  # type: ignore[no-any-return]
+    return logits[data.folds[order] == 0]  # type: ignore[no-any-return]
 
 
 def start_head(network: Network, data: TrainingData, train: np.ndarray, recipe: Recipe) -> None:
@@ -53,47 +86,10 @@ def start_head(network: Network, data: TrainingData, train: np.ndarray, recipe: 
     features = features_of(copy.deepcopy(network), data, order, recipe, None)
     centre, spread = standardising(features)
     labels = torch.from_numpy(data.labels[order]).to(features.device)
-    fitted = _logistic((features - centre) / spread, labels, _class_weights(data, labels, recipe.balance), 0.1, None)
+    fitted = logistic((features - centre) / spread, labels, class_weights(data, labels, recipe.balance), 0.1, None)
     values = {"running_mean": centre, "running_var": spread.square()}
     backbone.norm.load_state_dict(values, strict=False)  # type: ignore[union-attr]
     head.load_state_dict({"weight": fitted[:, :-1], "bias": fitted[:, -1]})
-
-
-def _class_weights(data: TrainingData, labels: Tensor, balance: float) -> Tensor:
-    """The images were read with rare classes first, so these weight them back to what the recipe asks for."""
-    counts = labels.bincount(minlength=data.problem.classes).clamp(min=1)
-    wanted = torch.from_numpy(np.bincount(data.labels, minlength=len(counts))) ** (1 - balance)
-    return wanted.float().to(labels.device) / counts
-
-
-def standardising(features: Tensor) -> tuple[Tensor, Tensor]:
-    """Each feature's centre and spread. One that hardly varies is mostly rounding, and isn't blown up."""
-    spread, centre = torch.std_mean(features, 0, correction=0)
-    return centre, spread + 0.1 * spread.mean() + 1e-8
-
-
-def fit_head(data: TrainingData, job: Assignment, order: np.ndarray, features: Tensor) -> Probe:
-    """On the device that has the features."""
-    balance, where = Recipe(**job.trial.recipe).balance, features.device
-    labels = torch.from_numpy(data.labels[order]).to(where)
-    held_out = torch.from_numpy(data.folds[order] == 0).to(where)
-    centre, spread = standardising(features[~held_out])
-    given, features = features, (features - centre) / spread
-
-    def fitted(rows: Tensor, penalty: float, start: Tensor | None) -> Tensor:
-        return _logistic(features[rows], labels[rows], _class_weights(data, labels[rows], balance), penalty, start)
-
-    tried = []
-    head = None
-    for penalty in _PENALTIES:
-        head = fitted(~held_out, penalty, head)
-        logits = F.linear(features[held_out], head[:, :-1], head[:, -1]).cpu().numpy()
-        tried.append((metrics.merit(logits, labels[held_out].cpu().numpy(), job.metric), penalty, head, logits))
-    _, penalty, head, logits = max(tried, key=lambda attempt: attempt[0])
-    if job.trial.fidelity.refit:
-        head = fitted(torch.ones_like(held_out), penalty, head)
-    weight = head[:, :-1] / spread
-    return Probe({"weight": weight, "bias": head[:, -1] - weight @ centre}, logits, order, given)
 
 
 def reading_order(data: TrainingData, most_val: int | None) -> np.ndarray:
@@ -107,6 +103,33 @@ def reading_order(data: TrainingData, most_val: int | None) -> np.ndarray:
     return np.concatenate([val, train])[turns.argsort(kind="stable")]
 
 
+def order_for(data: TrainingData, job: Assignment) -> np.ndarray:
+    fidelity = job.trial.fidelity
+    order = reading_order(data, fidelity.val_images)
+    return order[: max(fewest_probe_images(data.problem.classes), round(fidelity.epochs * len(order)))]
+
+
+def passes(
+    network: Network,
+    body: Callable[[Tensor], Tensor],
+    data: TrainingData,
+    order: np.ndarray,
+    recipe: Recipe,
+    pass_share: float = 1.0,
+) -> Iterator[Tensor]:
+    """What a part of the network makes of each batch. The network is left fit for nothing else."""
+    precision, backbone = number_type(recipe.precision), network.layers[0]
+    if isinstance(backbone, SubnetworkBackbone):
+        backbone.fold()
+    if getattr(backbone, "is_transformer", False) and recipe.precision == "auto" and hardware().reads_in_int8():
+        int8.quantise(backbone)
+    network.layers[:-1].eval().to(device(), precision, hardware().copies_safely, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    images = images_of(data, network.shape)
+    batch = max(1, int(pass_share * hardware().feature_batch(network.shape.area)))
+    for indices in torch.from_numpy(order).split(batch):
+        yield body(images[indices].to(precision, memory_format=torch.channels_last))
+
+
 @torch.no_grad()
 def features_of(
     network: Network,
@@ -115,48 +138,19 @@ def features_of(
     recipe: Recipe,
     deadline: float | None,
     pass_share: float = 1.0,
+    view: Sequence[int] = (),
 ) -> Tensor:
-    precision = number_type(recipe.precision)
-    for module in network.layers:
-        if isinstance(module, SubnetworkBackbone):
-            module.fold()
-    body: nn.Module = network.layers[:-1].eval()
-    body.to(device(), precision, hardware().copies_safely, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    images = images_of(data, network.shape)
-    batch = max(1, int(pass_share * hardware().feature_batch(network.shape.area)))
+    """Of as many images as leave time to fit a head on them. A view lists the axes that it reverses."""
     parts: list[Tensor] = []
-    least, done = fewest_probe_images(data.problem.classes), 0
-    for indices in torch.from_numpy(order).split(batch):
-        before = time.monotonic()
-        parts.append(body(images[indices].to(precision, memory_format=torch.channels_last)).flatten(1).float())
+    body, classes, done, before = network.layers[:-1], data.problem.classes, 0, time.monotonic()
+    speed = _FITTING_SPEED * torch.get_num_threads() * hardware().fitting_speed_up
+    for part in passes(network, lambda x: body(x.flip(list(view)) if view else x), data, order, recipe, pass_share):
+        parts.append(part.flatten(1).float())
         if deadline:
             hardware().synchronise()  # or the deadline would be held against work that is only queued
-        done += len(indices)
-        values = done * parts[0].shape[1]
-        still_needed = (
-            time.monotonic()
-            - before
-            + head_fitting_macs(done, parts[0].shape[1], data.problem.classes) / _FITTING_SPEED
-        )
-        if values > _MOST_FEATURE_VALUES or (deadline and done >= least and time.monotonic() + still_needed > deadline):
+        done, width, now = done + len(part), parts[0].shape[1], time.monotonic()
+        still_needed, before = now - before + head_fitting_macs(done, width, classes) / speed, now
+        late = deadline and done >= fewest_probe_images(classes) and now + still_needed > deadline
+        if late or done * width > hardware().most_feature_values:
             break
     return torch.cat(parts)
-
-
-def _logistic(features: Tensor, labels: Tensor, class_weights: Tensor, penalty: float, start: Tensor | None) -> Tensor:
-    """Multinomial logistic regression. The last column of the result is the bias."""
-    shape = (len(class_weights), features.shape[1] + 1)
-    head = (features.new_zeros(shape) if start is None else start.clone()).requires_grad_()
-    solver = torch.optim.LBFGS(
-        [head], max_iter=30, history_size=10, tolerance_change=1e-6, line_search_fn="strong_wolfe"
-    )
-
-    def loss() -> Tensor:
-        head.grad = None
-        logits = F.linear(features, head[:, :-1], head[:, -1])
-        total = F.cross_entropy(logits, labels, class_weights) + penalty / 2 * head[:, :-1].square().sum()
-        total.backward()
-        return total.detach()
-
-    solver.step(loss)
-    return head.detach()

@@ -18,12 +18,14 @@ from convsmith.core.backbones import BACKBONES
 from convsmith.core.layers import POOLINGS, Shape, Subnetwork
 from convsmith.core.work import Assignment, Outcome, TrainingData
 from convsmith.modules.backbone import Inheriting
-from convsmith.modules.subnetwork import Block, block_inputs, blocks_of, edited, pooled
+from convsmith.modules.pooling import pooled
+from convsmith.modules.subnetwork import Block, block_inputs, blocks_of, edited
 from convsmith.training import trial
 from convsmith.training.hardware import device, hardware, number_type
+from convsmith.training.heads import held_out, linear_kernel, standardising
 from convsmith.training.images import Images
 from convsmith.training.inheriting import fitting_images
-from convsmith.training.probe import reading_order, standardising
+from convsmith.training.probe import reading_order
 
 _KEPT_BYTES = 400 * 2**20
 _RIDGE = 0.5  # against the mean square of a standardised feature
@@ -54,18 +56,11 @@ def run_trial(data: TrainingData, job: Assignment) -> Outcome:
 def held_out_outputs(
     features: Tensor, labels: np.ndarray, folds: np.ndarray, classes: int, balance: float
 ) -> np.ndarray:
-    """What ridge regression says of each fold when it is fitted on the others. One inverse gives them all."""
     centre, spread = standardising(features)
     x, counts = (features - centre) / spread, np.bincount(labels, minlength=classes).clip(min=1)
     weights = torch.from_numpy((counts / counts.mean()) ** -balance).to(x.dtype).to(x.device)
     targets = F.one_hot(torch.from_numpy(labels), classes).to(x) * weights
-    kernel = x @ x.T / x.shape[1] + 1 + _RIDGE * torch.eye(len(x), device=x.device)  # the one is the intercept
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(kernel))
-    dual = inverse @ targets
-    for fold in np.unique(folds):
-        rows = torch.from_numpy(np.flatnonzero(folds == fold)).to(x.device)
-        targets[rows] -= torch.linalg.solve(inverse[rows][:, rows], dual[rows])
-    return targets.cpu().numpy()
+    return held_out(linear_kernel(x), x.new_full((len(x),), _RIDGE), targets, folds)[0]
 
 
 class Screen:

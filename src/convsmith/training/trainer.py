@@ -69,6 +69,8 @@ class Trainer:
         healed = isinstance(architecture.backbone, Subnetwork)  # its layers avoid what is slow
         if hardware().trains_depthwise_in_float32 and architecture.is_depthwise and not healed:
             self.recipe = self.recipe.model_copy(update={"precision": "float32"})
+        if not architecture.takes_any_size or job.teacher:
+            self.recipe = self.recipe.model_copy(update={"crop": 1.0})
         self.batch = max(2, min(self.recipe.batch, len(train)))
         self.steps = max(self.fidelity.least_steps, math.ceil(self.fidelity.epochs * len(train) / self.batch))
         self.progress = Progress()
@@ -120,7 +122,8 @@ class Trainer:
 
     def _step(self, augmentation: Recipe, batch: Tensor, levels: Tensor | None = None) -> None:
         indices, phases = batch
-        images = augment(self.images[indices] if levels is None else self.images.prepared(levels), phases, augmentation)
+        images = self.images[indices] if levels is None else self.images.prepared(levels)
+        images = augment(images, phases, augmentation, self.images.extremes)
         with autocast(self.recipe.precision):
             logits = self._classify(images).float()
             distilled = self._distillation(indices, images) if self._distillation else None
@@ -219,9 +222,8 @@ class Trainer:
 
     def _scoring_steps(self) -> float:
         """The scoring that is still to come, in training steps."""
-        return (
-            (self.val_logits is None) * _SCORING_COST * len(self.val) * len(self.job.trial.test_time_flips) / self.batch
-        )
+        images = (self.val_logits is None) * len(self.val) * len(self.job.trial.test_time_flips)
+        return _SCORING_COST * images / self.batch / self.recipe.crop**2
 
     def _note_loss(self) -> None:
         loss, self._noted_at = self._loss_sum.item() / (self.progress.step - self._noted_at), self.progress.step
@@ -252,9 +254,8 @@ class Trainer:
         if not np.isfinite(logits).all():
             raise DivergedError("its outputs aren't finite")
         if len(views) > 1:
-            losses = [metrics.calibrated_losses(own, labels, job.metric) for own in (views[0], logits)]
-            latency = job.trial.latency_ms / 1000
-            self.progress.views_dropped = not metrics.earns_its_latency(*losses, latency, len(views) * latency)  # type: ignore[arg-type, call-arg]
+            earned = metrics.views_earn_their_latency(views[0], logits, labels, job.metric, job.trial)
+            self.progress.views_dropped = not earned
         return views[0] if self.progress.views_dropped else logits
 
     def _validation_score(self, metric: str | None = None) -> float:

@@ -16,7 +16,9 @@ from convsmith.core.recipe import Recipe
 from convsmith.core.trial import Result
 from convsmith.core.work import Assignment, DeviceError, Outcome, Teacher, TrainingData, useful_threads
 from convsmith.families import FAMILIES
+from convsmith.families.local import Attended
 from convsmith.modules.network import to_bytes
+from convsmith.training.attending import fit_attention
 from convsmith.training.distilling import principal_axes, projected, trained_teacher
 from convsmith.training.hardware import hardware
 from convsmith.training.images import images_of
@@ -47,7 +49,7 @@ def teach(data: TrainingData, job: Assignment) -> tuple[Result, Teacher]:
             features = features_of(network, data, indices, Recipe(**job.trial.recipe), None)
             indices = indices[: len(features)]
         else:
-            _, logits, indices, features = fit_probe(data, job, deadline)
+            _, logits, indices, features, _ = fit_probe(data, job, deadline)
             result = scored(logits, data.labels[: len(logits)], job)
         axes = principal_axes(features[torch.from_numpy(data.folds[indices] > 0)])
         return result, Teacher(
@@ -95,8 +97,9 @@ def _sets_record(result: Result, job: Assignment) -> bool:
 
 def _probe(data: TrainingData, job: Assignment, deadline: float | None) -> Outcome:
     began = time.monotonic()
-    head, logits, indices, _ = fit_probe(data, job, deadline)
-    result = scored(logits, data.labels[: len(logits)], job)
+    fit = fit_attention if job.trial.family == Attended.name else fit_probe
+    head, logits, indices, _, views_dropped = fit(data, job, deadline)
+    result = replace(scored(logits, data.labels[: len(logits)], job), views_dropped=views_dropped)
     result = replace(result, images=len(indices), images_per_second=len(indices) / (time.monotonic() - began))
     return Outcome(result, logits, to_bytes(head) if _sets_record(result, job) else None)
 

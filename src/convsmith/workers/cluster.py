@@ -89,15 +89,18 @@ class RayWorker:
         self._node = node
 
     def _sent(self, data: TrainingData) -> TrainingData:
-        key = self._node, data.path
+        return replace(data, path=self._copy(data.path), detail_path=data.detail_path and self._copy(data.detail_path))
+
+    def _copy(self, source: str) -> str:
+        key = self._node, source
         with self._cluster.sending[self._node]:
             if key not in self._cluster.copies:
                 name = f"convsmith-{os.urandom(8).hex()}.npy"
-                with open(data.path, "rb") as file:
+                with open(source, "rb") as file:
                     while chunk := file.read(_CHUNK_BYTES):
                         path = self._ray.get(self._actor.write.remote(name, file.tell() - len(chunk), chunk))
                 self._cluster.copies[key] = path
-        return replace(data, path=self._cluster.copies[key])
+        return self._cluster.copies[key]
 
     def stop(self) -> None:
         with suppress(self._ray.exceptions.RayError):
