@@ -6,26 +6,20 @@ FOLDER holds the sets, as for versus.py. RIVALS holds scripts that take SET SECO
 
 import argparse
 import json
-import sys
 from pathlib import Path
 from statistics import geometric_mean
 
-from harness import print_table, saved, timed
-from versus import ours, percent
+from harness import print_table
+from versus import RIVAL_KEYS, SECONDS, ours, percent, rival
 
 SETS = ("flowers", "grocery", "eurosat", "cifar10", "gtsrb", "elpv")
-SECONDS = 120
 FAR_BEHIND = {("fixed_net", "flowers"), ("fixed_net", "grocery")}  # few large photographs, from scratch
 STARTS_ALONE = ("--strategy", "starts")
 
 
 def rivals(folder, scripts, sides):
-    def measure(name):
-        side = [sides[name]] if sides[name] else []
-        return json.loads(timed(sys.executable, scripts / f"{name}.py", folder, SECONDS, *side)[0])
-
     return {
-        name: saved("rivals", lambda name=name: measure(name), rival=name, data=folder.name, seconds=SECONDS, side=side)
+        name: rival(scripts, name, folder, side)
         for name, side in sides.items()
         if (name, folder.name) not in FAR_BEHIND
     }
@@ -46,7 +40,7 @@ def against_rivals(args, share=None):
     for folder in (args.folder / name for name in args.sets):
         results = rivals(folder, args.rivals, args.sides)
         # Which score counts is the product's choice, so the run at 2 ms comes first.
-        key = {"accuracy": "accuracy", "balanced_accuracy": "balanced"}[at(folder, 2)["metric"]]
+        key = RIVAL_KEYS[at(folder, 2)["metric"]]
         names.append(best := max(results, key=lambda name: results[name][key]))
         theirs.append(results[best][key])
         limits.append(round(share * args.latencies.get(best, results[best]["ms"]), 2) if share else 2)

@@ -34,6 +34,7 @@ from convsmith.engine import delivery, dispatch, opening
 from convsmith.engine.presets import configure
 from convsmith.engine.progress import Listener
 from convsmith.engine.rounds import Round
+from convsmith.runtime import Layout
 from convsmith.store import Store
 from convsmith.strategies import strategy_named
 
@@ -278,6 +279,7 @@ class Simulation:
             trainers=self, exporters=self, threads=1, most_threads=threads, machine=lambda: self.machine
         )
         dataset = mock.Mock(training_data=lambda *_: self.data, rows=lambda _: range(world.test_images))
+        dataset.layout = Layout(*self.shape[1:], self.shape.channels)
         listener, notes = Listener(), []
         listener.note = notes.append
         with ExitStack() as stack:
@@ -287,6 +289,9 @@ class Simulation:
                 (opening, "CORES", world.cores),
                 (dispatch, "wait", self.wait),
                 (delivery, "evaluate_on_test", self._evaluate),
+                (delivery, "decided", lambda *_: ({}, [])),
+                (delivery, "familiar_file", lambda *_: b""),
+                (delivery, "ranking_suspects", lambda *_: nullcontext()),
             ):
                 stack.enter_context(mock.patch.object(module, name, value))
             stack.enter_context(mock.patch("os.fsync"))

@@ -21,9 +21,9 @@ from convsmith.modules.network import Network
 from convsmith.modules.subnetwork import blocks_of
 from convsmith.spaces.subnetworks import SubnetworkSpace
 from convsmith.training import screening
+from convsmith.training.heads import standardising
 from convsmith.training.images import images_of
 from convsmith.training.inheriting import network_for
-from convsmith.training.heads import standardising
 from convsmith.training.trial import run_trial
 
 NAMES = ["resnet18", "mobilenetv3_small", "mobilenetv4_small"]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any  # noqa: E402
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from convsmith.api.comparing import compare as compare
     from convsmith.api.diagnosing import doctor as doctor
     from convsmith.api.inspecting import inspect as inspect
     from convsmith.api.models import Model as Model
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from convsmith.api.running import resume as resume
     from convsmith.api.running import search as search
     from convsmith.api.running import train as train
+    from convsmith.api.running import update as update
     from convsmith.api.runs import Run as Run
     from convsmith.api.runs import load as load
     from convsmith.core.architecture import Architecture as Architecture
@@ -34,6 +36,8 @@ _HOMES = {
     "search": "api.running",
     "resume": "api.running",
     "train": "api.running",
+    "update": "api.running",
+    "compare": "api.comparing",
     "load": "api.runs",
     "Run": "api.runs",
     "Model": "api.models",

@@ -148,6 +148,84 @@ def _number(value: Any) -> float | None:
     return None if np.isnan(value) else float(value)
 
 
+def _sums_by(members: np.ndarray, values: np.ndarray) -> np.ndarray:
+    sums = np.zeros((members.max() + 1, *values.shape[1:]), np.float32)
+    np.add.at(sums, members, values)
+    return sums
+
+
+def _resampled(sums: np.ndarray, swapped: bool = False) -> np.ndarray:
+    """The total of each resample of the rows. `swapped`: of a random half of them instead."""
+    count, rng = len(sums), np.random.default_rng(0)
+    picks = (
+        rng.integers(2, size=count) if swapped else np.bincount(rng.integers(count, size=count), minlength=count)
+        for _ in range(RESAMPLES)
+    )
+    blocks = (np.array([next(picks) for _ in range(50)], np.float32) for _ in range(RESAMPLES // 50))
+    return np.concatenate([np.tensordot(block, sums, 1) for block in blocks])
+
+
+def _quantile(members: np.ndarray) -> float:
+    """Student's, since a few patients say less about the variance than many."""
+    from scipy.special import stdtrit
+
+    return 1.96 if members.max() + 1 == len(members) else float(stdtrit(max(members.max(), 1), 0.975))
+
+
+def rate(hits: np.ndarray, clusters: np.ndarray) -> tuple[float | None, list[float] | None]:
+    """The share of true values, and its interval."""
+    if not len(hits):
+        return None, None
+    members = np.unique(clusters, return_inverse=True)[1]
+    sums = _sums_by(members, np.stack([hits, np.ones(len(hits))], 1))
+    draws, units = np.divide(*_resampled(sums).T), float(_effective_count(sums[:, 1].astype(np.float64)))
+    return float(hits.mean()), _interval(float(hits.mean()), draws, units, _quantile(members))
+
+
+def calibration_bins(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Up to ten bins of equal count, by the largest probability: each one's mean of that, share right, and count."""
+    confidence, right = probabilities.max(1), probabilities.argmax(1) == labels
+    bins = np.array_split(confidence.argsort(kind="stable"), int(np.clip(len(labels) // 25, 1, 10)))
+    return np.array([(confidence[part].mean(), right[part].mean(), len(part)) for part in bins])
+
+
+def calibration_error(probabilities: np.ndarray, labels: np.ndarray) -> float:
+    confidence, right, counts = calibration_bins(probabilities, labels).T
+    return float(np.average(np.abs(confidence - right), weights=counts))
+
+
+def paired(
+    first: tuple[np.ndarray, np.ndarray],
+    second: tuple[np.ndarray, np.ndarray],
+    labels: np.ndarray,
+    clusters: np.ndarray,
+    metric: str,
+) -> dict[str, Any]:
+    """From two models' probabilities and votes for the same images: the first's score less the second's.
+
+    The interval resamples the clusters. The p-value swaps the two models' answers in a random half of them.
+    """
+    members = np.unique(clusters, return_inverse=True)[1]
+    metric = "accuracy" if metric == "auc" and len(set(labels.tolist())) < 2 else metric
+    tallies = [_tallies(*own, labels, metric == "auc") for own in (first, second)]
+    a, b = (float(_point_scores(own)[metric]) for own in tallies)
+    sums = np.stack([_sums_by(members, own) for own in tallies], 1)
+    spread = float(np.nanstd(np.subtract(*_scores(_resampled(sums))[metric].T)))
+    swaps = sums.sum(0) + _resampled(sums[:, ::-1] - sums, swapped=True)
+    by_chance = np.abs(np.subtract(*_scores(swaps)[metric].T)) / (2 if metric == "auc" else 1)
+    # With no disagreement in the sample, as many as it can miss may still exist.
+    units = float(_effective_count(np.bincount(members).astype(np.float64)))
+    reach = max(_quantile(members) * spread, 1 - 0.05 ** (1 / units))
+    return {
+        "difference": a - b,
+        "interval": [max(a - b - reach, -1.0), min(a - b + reach, 1.0)],
+        "p": (1 + int((by_chance >= abs(a - b) - 1e-6).sum())) / (1 + RESAMPLES),
+        "metric": metric,
+        "a": a,
+        "b": b,
+    }
+
+
 def evaluate(
     probabilities: np.ndarray,
     labels: np.ndarray,
@@ -161,22 +239,12 @@ def evaluate(
 
     The answer for an image is its largest of `votes`, which by default are the probabilities. `metric` is the headline.
     """
-    from scipy.special import stdtrit
-
     votes = probabilities if votes is None else votes
     tallies = _tallies(probabilities, votes, labels)
     members = np.arange(len(labels)) if clusters is None else np.unique(clusters, return_inverse=True)[1]
-    count = int(members.max()) + 1
-    sums = np.zeros((count, tallies[0].size), np.float32)
-    np.add.at(sums, members, tallies.reshape(len(labels), -1))
-    rng = np.random.default_rng(0)
-    picks = (np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(RESAMPLES))
-    blocks = (np.array([next(picks) for _ in range(50)], np.float32) @ sums for _ in range(RESAMPLES // 50))
-    draws = _scores(np.concatenate(list(blocks)).reshape(RESAMPLES, *tallies.shape[1:]))
-    point = _point_scores(tallies)
-    # Student's quantile, since a few patients say less about the variance than many.
-    quantile = 1.96 if count == len(labels) else float(stdtrit(max(count - 1, 1), 0.975))
-    with_class, with_answer = _effective_count(sums.reshape(count, 5, -1)[:, :2].astype(np.float64))
+    sums = _sums_by(members, tallies)
+    draws, point, quantile = _scores(_resampled(sums)), _point_scores(tallies), _quantile(members)
+    with_class, with_answer = _effective_count(sums[:, :2].astype(np.float64))
     units = float(_effective_count(np.bincount(members).astype(np.float64)))
     actual = np.bincount(labels, minlength=len(classes))
     macro = float(np.count_nonzero(actual) ** 2 / np.sum(1 / with_class[actual > 0]))  # as many, weighted alike
@@ -191,6 +259,8 @@ def evaluate(
 
     out: dict[str, Any] = {name: _number(point[name]) for name in overall}
     out |= {"interval": intervals["accuracy"], "intervals": intervals, "images": len(labels)}
+    out |= {"brier": 2 * float(brier_losses(probabilities, labels, "accuracy").sum())}
+    out |= {"calibration_error": calibration_error(probabilities, labels)}
     out["majority_baseline"] = float(actual.max() / len(labels))
     out["metric"] = metric = metric if intervals[metric] else "accuracy"  # one class alone has no AUC
     out["baseline"] = _baseline(actual, metric)

@@ -17,6 +17,9 @@ from convsmith.core.trial import Fidelity, Result, Trial
 FORMAT_VERSION = 2
 DATABASE = "run.sqlite"
 PREDICTIONS = "predictions.npz"  # of the delivered model, on the test split or else the validation split
+OUT_OF_FOLD, SUSPECTS = "out_of_fold.npz", "suspects.npz"  # the tables of the same names are written from them
+CROSS_VALIDATION = "cross_validation"  # a fact: its scores
+EARLIER = "earlier"  # a fact: the folder of the run that this one updates
 STAGE_ENDS = "stage_ends"  # a fact: when and why each stage ended
 MEASURED = "measured"  # a fact: by trial, the latency and size of networks on the Pareto front
 BACKBONE_DESCRIPTIONS = "backbone_descriptions"  # a fact
@@ -24,6 +27,7 @@ TEACHER_FEATURES = "trials/lesson.npz"  # its arrays are the first fields of a T
 TEACHER_WEIGHTS = "trials/teacher.safetensors"
 # Format 1's names for the fields of a Fidelity.
 _RENAMED = {"averaged_views": "test_time_augmentation", "taught": "distilled", "carried_from": "warm_start"}
+_SUFFIXES = {"logits": "npy", "features": "npz", "progress": "txt"}
 _SCHEMA = f"""
 PRAGMA user_version = {FORMAT_VERSION};
 CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL);
@@ -133,8 +137,8 @@ class Store:
         return [trial_from(json.loads(record)) for (record,) in rows]
 
     def trial_file(self, trial_id: int, kind: str) -> Path:
-        """`kind` is weights, checkpoint or logits."""
-        return self.folder / "trials" / f"{trial_id}.{kind}.{'npy' if kind == 'logits' else 'safetensors'}"
+        """`kind` is one of _SUFFIXES, or for tensors: weights, unrefitted, inherited or checkpoint."""
+        return self.folder / "trials" / f"{trial_id}.{kind}.{_SUFFIXES.get(kind, 'safetensors')}"
 
 
 def trial_from(record: dict[str, Any]) -> Trial:

@@ -1,6 +1,7 @@
 """A model's metrics on other labelled data."""
 
 import tempfile
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,27 @@ from convsmith.data.decoding import decode
 from convsmith.data.grouping.relations import find_relations
 from convsmith.data.grouping.settling import group_for_scoring
 from convsmith.data.preparation import check_group_pattern
+from convsmith.engine.thresholds import with_rates
 
 
-def evaluate(model: runtime.Model, data: Any, options: dict[str, Any], learned: set[int] | None) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Answers:
+    """A model's, for labelled images."""
+
+    ids: list[str]
+    digests: np.ndarray
+    labels: np.ndarray
+    clusters: np.ndarray
+    probabilities: np.ndarray
+    votes: np.ndarray
+    unseen: np.ndarray  # it wasn't trained or chosen on them, as far as is known
+    classes: list[str] = field(default_factory=list)
+    groups: list[str] = field(default_factory=list)
+    flags: dict[str, np.ndarray] = field(default_factory=dict)
+    about_the_data: dict[str, Any] = field(default_factory=dict)
+
+
+def answers_on(model: runtime.Model, data: Any, options: dict[str, Any], learned: set[int] | None) -> Answers:
     """`learned` holds the digests of the images that the model was trained and chosen on, if they are known."""
     settings = checked(DataOptions, gathered(None, options | {"crop": model.layout.crop}))
     with tempfile.TemporaryDirectory(prefix="convsmith-", ignore_cleanup_errors=True) as folder:
@@ -40,18 +59,41 @@ def evaluate(model: runtime.Model, data: Any, options: dict[str, Any], learned: 
         labels = np.array([number[sample.entry.label] for sample in samples])
         relations = find_relations(samples, decoded.pixels, labels, settings.guess_groups)
         grouping = group_for_scoring(samples, labels, relations, settings)
-        own = model.run_rows(decoded.pixels, np.arange(len(samples)))
-    joining = np.array(names)[:, None] == np.array(classes)
-    probabilities, votes, groups = own @ joining, (own * model.class_weights) @ joining, np.array(grouping.groups)
-
-    def scores(rows: np.ndarray) -> dict[str, Any]:
-        clusters, metric = grouping.clusters[rows], model.about.get("metric", "accuracy")
-        return metrics.evaluate(probabilities[rows], labels[rows], classes, clusters, groups[rows], votes[rows], metric)
-
-    unseen = np.array([sample.digest not in (learned or ()) for sample in samples])
-    return scores(np.ones_like(unseen)) | {
+        own, flags = model.judge_rows(decoded.pixels, np.arange(len(samples)))
+    joining, digests = np.array(names)[:, None] == np.array(classes), [sample.digest for sample in samples]
+    about = {
         "only_test_split": len(listing.entries) < len(whole.entries),
         "skipped": [skip._asdict() for skip in listing.skipped + decoded.unreadable],
-        "seen_in_training": None if learned is None else int((~unseen).sum()),
-        "unseen": scores(unseen) if 0 < unseen.sum() < len(unseen) else None,
     }
+    return Answers(
+        [sample.entry.id for sample in samples],
+        np.array(digests),
+        labels,
+        grouping.clusters,
+        own @ joining,
+        model.rule.votes(own) @ joining,
+        np.array([digest not in (learned or ()) for digest in digests]),
+        classes,
+        grouping.groups,
+        flags,
+        about,
+    )
+
+
+def evaluate(model: runtime.Model, data: Any, options: dict[str, Any], learned: set[int] | None) -> dict[str, Any]:
+    found, metric = answers_on(model, data, options, learned), model.about.get("metric", "accuracy")
+    normal = model.about.get("decision", {}).get("normal")
+
+    def scores(rows: np.ndarray) -> dict[str, Any]:
+        labels, clusters, votes = found.labels[rows], found.clusters[rows], found.votes[rows]
+        groups, flags = np.array(found.groups)[rows], {name: flagged[rows] for name, flagged in found.flags.items()}
+        out = metrics.evaluate(found.probabilities[rows], labels, found.classes, clusters, groups, votes, metric)
+        return with_rates(out, found.classes, normal, votes.argmax(1), labels, clusters, flags)
+
+    unseen = found.unseen
+    return (
+        scores(np.ones_like(unseen))
+        | found.about_the_data
+        | {"seen_in_training": None if learned is None else int((~unseen).sum())}
+        | {"unseen": scores(unseen) if 0 < unseen.sum() < len(unseen) else None}
+    )

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
+from operator import methodcaller
 from pathlib import Path
 from threading import Thread
 from typing import Any
@@ -44,13 +45,13 @@ def export_trial(
         current, run_clock = Round(next_round(store), 0.0, seconds, None), store.get("clock", 0.0)
         try:
             with (
-                watching(progress) as listener,
+                watching(progress, config.metric) as listener,
                 opened(store, config, current, clock, listener, lambda: Dataset.load(store.folder / "data")) as session,
             ):
                 best = session.export(chosen, folder)
         finally:
             store.set(clock=run_clock)  # an export takes nothing from the run's own budget
-        _write_report(store)
+        _write_report(store, folder, best)
         return best
 
 
@@ -88,17 +89,17 @@ def carry_on(store: Store, started: float, progress: bool, custom: dict[str, Any
     config, clock = checked(Config, store.get("config")), Clock(started, store.get("clock", 0.0))
     strategy = custom.get("strategy") or strategy_named(config.strategy)
     # NumPy starts a thread for each of the host's cores, whatever the quota.
-    with watching(progress) as listener, _resumable(store), threadpool_limits(_blas_threads(), "blas"):
+    with watching(progress, config.metric) as listener, _resumable(store), threadpool_limits(_blas_threads(), "blas"):
         dataset = cache(lambda: dataset_of(store, config, data, listener))
         while rounds := store.get("rounds"):
             current = Round(**rounds[0])
-            with opened(store, config, current, clock, listener, dataset) as session:
-                session.search(custom.get("space"), strategy)
+            search = methodcaller("search", custom.get("space"), strategy)
+            with opened(store, config, current, clock, listener, dataset, search) as session:
                 # On a core that export leaves idle.
                 Thread(target=import_module, args=["convsmith.report.page"]).start()
                 session.deliver()
             store.set(clock=clock())
-            _write_report(store, "finished")
+            _write_report(store, store.folder / "model", store.get("delivered"), "finished")
             over = clock() - (current.end or clock())
             later = [record | {"start": clock()} for record in rounds[1:]]
             overran = round(over, 1) if current.budget and over > max(3, 0.05 * current.budget) else None
@@ -120,7 +121,9 @@ def _resumable(store: Store) -> Iterator[None]:
         raise
 
 
-def _write_report(store: Store, status: str | None = None) -> None:
+def _write_report(store: Store, model: Path, best: dict[str, Any], status: str | None = None) -> None:
+    from convsmith.report.card import write_card
     from convsmith.report.page import write_report
 
+    write_card(store, model, best)
     write_report(store, status=status)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
     from convsmith import runtime
     from convsmith.data.listing import Entry, Skipped
+    from convsmith.runtime.model import Answer
 
 
 class Model:
@@ -32,7 +33,8 @@ class Model:
         if not (self.model_folder / "model.json").is_file():
             raise InputError(f"{self.model_folder}: no model here. If it is an unfinished run, resume it")
         try:
-            return runtime.Model(self.model_folder)
+            (model := runtime.Model(self.model_folder)).session()
+            return model
         except Exception as error:  # ONNX Runtime's errors have no common base
             raise InputError(f"{self.model_folder}: the model can't be opened: {str(error)[:300]}") from None
 
@@ -48,7 +50,7 @@ class Model:
 
         They may come in a list, an array, a data frame or a dataset.
         """
-        return list(map(self.label, self.predict_proba(images)))
+        return [answer.label for answer in self.answers(images)]
 
     def label(self, probabilities: np.ndarray) -> str:
         """The class for one row of `predict_proba`. Under any metric but accuracy, it needn't be the likeliest."""
@@ -58,6 +60,10 @@ class Model:
         """A row for each image and a column for each of `classes`."""
         import numpy as np
 
+        return np.array([answer.probabilities for answer in self.answers(images)]).reshape(-1, len(self.classes))
+
+    def answers(self, images: Any) -> list[Answer]:
+        """For each image its `probabilities`, its `label`, and its `flag`: empty, "unsure" or "unfamiliar"."""
         from convsmith.data.listing import Entry, Skipped
         from convsmith.data.objects import sources_in
 
@@ -69,13 +75,18 @@ class Model:
             if isinstance(answer, Skipped):
                 raise InputError(f"{answer.id}: {answer.reason}")
             rows.append(answer)
-        return np.array(rows).reshape(len(rows), len(self.classes))
+        return rows
 
     def predict_files(self, inputs: list[Any], **options: Any) -> Iterator[tuple[str, np.ndarray | Skipped]]:
         """For files, folders, archives, manifests and .npz files: each id, and its probabilities or why it has none.
 
         The one option is `path_column`.
         """
+        answers = self.answer_files(inputs, **options)
+        return ((name, getattr(answer, "probabilities", answer)) for name, answer in answers)  # type: ignore[misc]
+
+    def answer_files(self, inputs: list[Any], **options: Any) -> Iterator[tuple[str, Answer | Skipped]]:
+        """The same, with whole `answers` in place of the probabilities."""
         from convsmith.core.config import DataOptions, checked
         from convsmith.data.sources import list_unlabelled
 
@@ -86,16 +97,25 @@ class Model:
             yield from ((skip.id, skip) for skip in listing.skipped)
             yield from ((entry.id, answer) for entry, answer in self._answers(listing.entries))
 
-    def _answers(self, entries: list[Entry]) -> Iterator[tuple[Entry, np.ndarray | Skipped]]:
+    def _answers(self, entries: list[Entry]) -> Iterator[tuple[Entry, Answer | Skipped]]:
         from convsmith import runtime
         from convsmith.data.listing import Skipped
         from convsmith.data.objects import fetched
 
         try:
-            for entry, answer in zip(entries, self._runtime.each(fetched(e.source) for e in entries), strict=True):
+            for entry, answer in zip(entries, self._runtime.answers(fetched(e.source) for e in entries), strict=True):
                 yield entry, Skipped(entry.id, str(answer)) if isinstance(answer, runtime.Unreadable) else answer
         except runtime.MissingExtra as error:
             raise InputError(str(error)) from None
+
+    def explain(self, inputs: Any, out: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
+        """Write a heat map over each image to a new folder `out`, with `index.csv`. Inputs are as for `predict_files`.
+
+        Returns that table's rows as `pictures`, and the `skipped` files.
+        """
+        from convsmith.api.explaining import explain
+
+        return explain(self._runtime, [inputs] if isinstance(inputs, str | os.PathLike) else inputs, Path(out), options)
 
     def evaluate(self, data: Any, **options: Any) -> dict[str, Any]:
         """Metrics on labelled data, or on its test split if it has one.

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 from convsmith.api.options import as_data
@@ -13,7 +14,9 @@ from convsmith.data.listing import Skipped
 from convsmith.data.preparation import listed, prepare
 from convsmith.engine.parameters import detail_pixels
 from convsmith.engine.progress import Listener
-from convsmith.store import Store
+from convsmith.engine.rounds import Round
+from convsmith.engine.updating import inherit
+from convsmith.store import EARLIER, Store
 
 _LISTED_EXAMPLES = 50
 _NAMED_CLASSES = 20
@@ -25,7 +28,17 @@ def dataset_of(store: Store, config: Config, data: Any, listener: Listener) -> D
         return Dataset.load(folder)
     if data is None:
         raise InputError("this run was stopped before it had read its arrays. Start it again")
-    dataset = prepare(as_data(data, config), config, folder, detail_pixels(config))
+    earlier = store.get(EARLIER)
+    old = Dataset.load(Path(earlier, "data")) if earlier else None
+    dataset = prepare(as_data(data, config), config, folder, detail_pixels(config), old)
+    if old:
+        with Store(earlier) as source:
+            inherited = inherit(store, dataset, source, old)
+        if not inherited:
+            listener.note("The classes have changed, so only the splits are kept, and the search starts afresh.")
+        elif store.get("finish_only"):
+            current = Round(**store.get("rounds")[0])
+            store.set(**{current.fact(stage): True for stage in ("find", "tune")}, **{current.fact("began"): 0.0})
     summary = dataset.summary()
     skipped = summary["skipped"][: 20 * _LISTED_EXAMPLES]
     findings = [finding | {"examples": finding["examples"][:_LISTED_EXAMPLES]} for finding in summary["findings"]]

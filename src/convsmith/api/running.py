@@ -16,10 +16,13 @@ from convsmith.api.runs import Run
 from convsmith.core.architecture import Architecture
 from convsmith.core.config import Config, checked
 from convsmith.core.errors import InputError
+from convsmith.data.dataset import INDEX
 from convsmith.engine.presets import CUSTOM, configure
 from convsmith.engine.rounds import Round, extend
 from convsmith.runtime import CORES
-from convsmith.store import Store
+from convsmith.store import EARLIER, Store
+
+_SHORTEST_UPDATE = 30.0  # seconds: starting and exporting take most of that
 
 
 def search(
@@ -43,16 +46,59 @@ def search(
     settings = configure(gathered(config, options | {key: CUSTOM + kind.__name__ for key, kind in custom.items()}))
     if settings.architecture:
         Architecture.parse(settings.architecture)
+    return _start(settings, data, out, started, progress, custom)
+
+
+def update(
+    run: PathLike,
+    data: Any,
+    out: PathLike,
+    *,
+    budget: str | float | None = None,
+    trials: int | None = None,
+    progress: bool = True,
+    started: float | None = None,
+    **custom: type,
+) -> Run:
+    """A new run on the grown or corrected `data`, with the settings of `run` and from what that learned.
+
+    Its images keep their splits. By default only the finish is done again, in a third of the time. With a `budget` or
+    `trials`, the search goes on too.
+    """
+    started = started or time.monotonic()
+    with Store(run) as earlier:
+        if not earlier.get("finished") or not (earlier.folder / "data" / INDEX).exists():
+            raise InputError(f"{run} must be a finished run that still has its data/ folder")
+        _check_custom(earlier, custom)
+        values, number = earlier.get("config"), earlier.get("last_round", 0) + 1
+        usual = {"budget": values["budget"] and max(values["budget"] / 3, min(values["budget"], _SHORTEST_UPDATE))}
+        # Inherited trials have seen every fold, so a cross-validation would have to start afresh.
+        values |= {"folds": None, "private": earlier.get("private", values["private"])}
+        settings = checked(Config, values | ({"budget": budget, "trials": trials} if budget or trials else usual))
+        facts = {EARLIER: str(earlier.folder), "finish_only": not (budget or trials), "last_round": number}
+    return _start(settings, data, out, started, progress, custom, **facts)
+
+
+def _check_custom(store: Store, custom: dict[str, Any]) -> None:
+    for key in ("space", "strategy"):
+        if (name := store.get("config")[key]).startswith(CUSTOM) and key not in custom:
+            raise InputError(f"resume or update this run from Python, with {key}={name.removeprefix(CUSTOM)}")
+
+
+def _start(
+    settings: Config, data: Any, out: PathLike, started: float, progress: bool, custom: dict[str, Any], **facts: Any
+) -> Run:
     with new_folder(Path(out)) as folder:
         store = Store.create(
             folder,
             config=settings.stored(),
             private=settings.private,
             data=located(data) if isinstance(data, str | os.PathLike) else None,
-            rounds=[vars(Round(0, 0.0, settings.budget, settings.trials))],
+            rounds=[vars(Round(facts.get("last_round", 0), 0.0, settings.budget, settings.trials))],
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             versions={"convsmith": __version__, "python": platform.python_version(), "torch": version("torch")},
             host=f"{CORES} cores, {platform.system()} {platform.machine()}",
+            **facts,
         )
         with store, store.exclusive():
             carry_on(store, started, progress, custom, data)
@@ -83,9 +129,7 @@ def resume(
     added = checked(Config, {"budget": budget, "trials": trials})
     with Store(run) as store, store.exclusive():
         if added.budget or added.trials or not store.get("finished"):
-            for key in ("space", "strategy"):
-                if (name := store.get("config")[key]).startswith(CUSTOM) and key not in custom:
-                    raise InputError(f"resume this run from Python, with {key}={name.removeprefix(CUSTOM)}")
+            _check_custom(store, custom)
             if not original_data:
                 check_unchanged(store)
             extend(store, added.budget, added.trials)

@@ -15,7 +15,7 @@ from typer import Argument, Option
 
 import convsmith
 from convsmith.cli import output
-from convsmith.cli.options import DATA, HARDWARE, LABELS, PATHS, SEARCH, TIME, TRAINING, Json, taking
+from convsmith.cli.options import DATA, DECISION, HARDWARE, LABELS, PATHS, SEARCH, TIME, TRAINING, Json, taking
 from convsmith.cli.predictions import check_replaceable, write_predictions
 from convsmith.core.errors import InputError, RunError
 from convsmith.core.text import printable
@@ -78,14 +78,14 @@ def demo(out: Annotated[Path | None, Option(metavar="RUN", help="demo-run by def
     "search parts --out run --max-latency 2ms",
     "search cifar10 --out run --preset qpaper --trials 2700",
 )
-@taking(TIME, DATA, SEARCH, TRAINING)
+@taking(TIME, DATA, SEARCH, TRAINING, DECISION)
 def search(data: Data, out: Out, **options: Any) -> None:
     """Find, tune, train, test and export a network, and write a report."""
     _run(out, lambda: convsmith.search(data, out, started=convsmith.STARTED, **_given(options)))
 
 
 @_command('train "Conv(64,3,1) Pool(3,2) Softmax(10)" digits --out run --budget 1m')
-@taking(TIME, DATA, TRAINING)
+@taking(TIME, DATA, TRAINING, DECISION)
 def train(
     architecture: Annotated[str, Argument(help="In the text notation.")], data: Data, out: Out, **options: Any
 ) -> None:
@@ -109,6 +109,18 @@ def resume(
             run, budget=budget, trials=trials, original_data=original_data, started=convsmith.STARTED
         ),
     )
+
+
+@_command("update run photos --out run2", "update run photos --out run2 --budget 30m")
+def update(
+    run: RunFolder,
+    data: Data,
+    out: Out,
+    budget: Annotated[str | None, Option(metavar="90s|10m|2h", help="Search on, for this long in all.")] = None,
+    trials: Annotated[int | None, Option(metavar="N", help="Search on, for this many candidates.")] = None,
+) -> None:
+    """A new run on grown or corrected data, from what RUN learned. By default it takes a third of RUN's time."""
+    _run(out, lambda: convsmith.update(run, data, out, budget=budget, trials=trials, started=convsmith.STARTED))
 
 
 def _print(result: dict[str, Any], as_json: bool, as_text: Callable[[dict[str, Any]], None]) -> None:
@@ -142,6 +154,31 @@ def predict(
     if out:
         check_replaceable(out)
     write_predictions(convsmith.load(run), inputs, out, **options)
+
+
+@_command("explain run new-photos --out heat-maps")
+@taking(PATHS)
+def explain(
+    run: ModelFolder,
+    inputs: Annotated[list[str], Argument(help="Files, folders, archives, manifests or .npz files.")],
+    out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder for the pictures.")],
+    **options: Any,
+) -> None:
+    """Draw a heat map over each image: where the model finds the evidence for its label."""
+    output.explained(convsmith.load(run).explain(inputs, out, **options), out)
+
+
+@_command("compare run2 run", "compare run baseline other-hospital --json")
+@taking(LABELS, {"metric": TRAINING["metric"]})
+def compare(
+    run_a: ModelFolder,
+    run_b: ModelFolder,
+    data: Annotated[str | None, Argument(help="Labelled data. By default, the images that both held out.")] = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Is A better than B? The difference of their scores on the same images, with its interval and p-value."""
+    _print(convsmith.compare(run_a, run_b, data, **_given(options)), as_json, output.comparison)
 
 
 @_command("evaluate run other-hospital", "evaluate run photos --merge pet=cat,dog --json")

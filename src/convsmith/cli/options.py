@@ -38,7 +38,7 @@ DATA = {
     ),
     **LABELS,
     "crop": _option("Data", int, "N", "Cut N x N pixels around the manifest's x and y."),
-    "image_size": _option("Data", int, "N", "Decode to the area of N x N pixels. By default as they are, up to 224."),
+    "image_size": _option("Data", int, "N", "Decode to the area of N x N pixels. By default as the budget allows."),
     "seed": _option("Data", int, "N", "For the split and the search. 0 by default."),
     "config": _option("Data", Path, "FILE.toml", "Any option, and every paper setting."),
 }
@@ -62,6 +62,12 @@ TRAINING = {
     "no_int8": _option("Model", bool, None, "Keep the model in float32, as OpenCV needs it.", "--no-int8"),
     "private": _option("Model", bool, None, "Keep images, file names and group ids out of the report.", "--private"),
     **HARDWARE,
+}
+DECISION = {
+    "normal": _option("Decision", str, "CLASS", "The class of sound parts or healthy cases."),
+    "sensitivity": _option("Decision", float, "0.98", "The share of other images that must not be called normal."),
+    "target_accuracy": _option("Decision", float, "0.99", "Flag images as unsure until the rest are this accurate."),
+    "folds": _option("Decision", int, "K", "Score by cross-validation, with the whole search inside each fold."),
 }
 SEARCH = {
     "strategy": _option(

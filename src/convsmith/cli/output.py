@@ -11,12 +11,15 @@ from typing import Any
 from convsmith.core.text import printable
 from convsmith.report.overview import best_small_trial, front_rows, leaderboard
 from convsmith.report.wording import (
+    METRIC_NAMES,
     WHY_NOT_TOP,
+    counted,
     duration,
     footprint_cells,
     percent,
     result_lines,
     score_lines,
+    score_text,
     short_count,
 )
 
@@ -49,13 +52,18 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[object]], cut: bool = 
 
 def closing(shown: dict[str, Any], folder: Path) -> None:
     run = shlex.quote(str(folder))
-    _lines([*result_lines(shown["best"]), ("Search", f"{len(shown['trials'])} trials in {duration(shown['seconds'])}")])
+    _lines(
+        [
+            *result_lines(shown["best"]),
+            ("Search", f"{counted(len(shown['trials']), 'trial')} in {duration(shown['seconds'])}"),
+        ]
+    )
     if shown["overran"]:
         print(f"The run overran its budget by {shown['overran']:g} s: a usable model needed that long.")
     if small := best_small_trial(shown):
         print(
-            f"\nThe best small network was trial {small['id']}: {percent(small['score'])} in a short trial, at "
-            f"{' and '.join(footprint_cells(small))} ms. To finish it:\n"
+            f"\nThe best small network was trial {small['id']}: {score_text(small['score'], shown['metric'])} "
+            f"in a short trial, at {' and '.join(footprint_cells(small))} ms. To finish it:\n"
             f"  convsmith export {run} --trial {small['id']} --out small-model"
         )
     print(f"\nThe report is {folder / 'report.html'}, and the model is in {folder / 'model'}. Next:")
@@ -66,8 +74,27 @@ def exported(best: dict[str, Any], folder: Path) -> None:
     _lines([*result_lines(best), ("Written to", str(folder))])
 
 
+def explained(found: dict[str, Any], folder: Path) -> None:
+    for skip in found["skipped"]:
+        print(printable(f"skipped {skip['id']}: {skip['reason']}"), file=sys.stderr)
+    print(f"{counted(len(found['pictures']), 'heat map')}, listed in {folder / 'index.csv'}")
+
+
+def comparison(found: dict[str, Any]) -> None:
+    metric, (low, high) = found["metric"], found["interval"]
+    a, b = (score_text(found[key], metric) for key in "ab")
+    form = "{:+.3f}".format if metric == "auc" else lambda value: f"{100 * value:+.1f}"
+    difference = form(found["difference"]) + " points" * (metric != "auc")
+    _lines([("Scores", f"{METRIC_NAMES[metric]} {a} for A and {b} for B, on {counted(found['images'], 'image')}")])
+    _lines([("A less B", f"{difference} (95% interval {form(low)} to {form(high)}), p = {found['p']:.2g}")])
+    if found["labels_differ"]:
+        _lines([("Labels", f"the two differ on {counted(found['labels_differ'], 'image')}, where A's were used")])
+    better = "A" if found["difference"] > 0 else "B"
+    print(f"{better} is better." if found["p"] < 0.05 else "These images don't show that either is better.")
+
+
 def overview(shown: dict[str, Any]) -> None:
-    _lines([("Status", f"{shown['status']}, {len(shown['trials'])} trials in {duration(shown['seconds'])}")])
+    _lines([("Status", f"{shown['status']}, {counted(len(shown['trials']), 'trial')} in {duration(shown['seconds'])}")])
     _lines(result_lines(shown["best"]))
     if shown["story"]:
         print("", *shown["story"], sep="\n")
@@ -78,7 +105,7 @@ def overview(shown: dict[str, Any]) -> None:
             (
                 t["id"],
                 t["stage"],
-                percent(t["score"]),
+                score_text(t["score"], shown["metric"]),
                 short_count(t["params"]),
                 *footprint_cells(t),
                 t["architecture"],
@@ -104,12 +131,12 @@ def _skipped(skipped: list[dict[str, str]]) -> None:
 def audit(found: dict[str, Any]) -> None:
     splits, layout = found["splits"], found["input"]
 
-    def counted(counts: dict[str, int]) -> str:
+    def listed(counts: dict[str, int]) -> str:
         return ", ".join(f"{name} ({count})" for name, count in list(counts.items())[:6]) + ", ..." * (len(counts) > 6)
 
     groups = f", {found['groups']} groups" * bool(found["groups"])
     _lines([("Images", f"{len(found['samples']):,} in {len(found['classes'])} classes{groups}")])
-    _lines([("Sizes", counted(found["sizes"])), ("Modes", counted(found["modes"]))])
+    _lines([("Sizes", listed(found["sizes"])), ("Modes", listed(found["modes"]))])
     _lines([("Decoded to", f"{layout['width']}x{layout['height']}, {layout['channels']} channels")])
     rows = [(name, *(split[name] for split in splits.values()), count) for name, count in found["classes"].items()]
     hidden = [(f"{len(rows) - _MOST_CLASSES} more", *[""] * 4)] * (len(rows) > _MOST_CLASSES)

@@ -10,10 +10,10 @@ from typing import Any
 
 from convsmith.core.errors import InputError
 from convsmith.core.text import printable
-from convsmith.report.tables import write_csv
+from convsmith.report.tables import prediction_columns, prediction_row, write_csv
 from convsmith.store import replacing
 
-_COLUMNS = ["id", "label", "confidence"]
+_COLUMNS = prediction_columns([])[:-1]
 
 
 def check_replaceable(out: Path) -> None:
@@ -23,7 +23,7 @@ def check_replaceable(out: Path) -> None:
     if out.is_file() and out.stat().st_size:
         with out.open(encoding="utf-8-sig", errors="replace", newline="") as file:
             header = next(csv.reader(io.StringIO(file.read(2**17 - 1), newline="")))
-        added = [name for name in header[len(_COLUMNS) :] if not name.startswith("p_") and name != "p"]
+        added = [name for name in header[len(_COLUMNS) :] if not name.startswith("p_") and name not in ("p", "flag")]
         if header[: len(_COLUMNS)] != _COLUMNS or added or header == _COLUMNS:
             raise InputError(f"--out {out} holds something other than predictions, and would be overwritten")
 
@@ -31,17 +31,16 @@ def check_replaceable(out: Path) -> None:
 def write_predictions(model: Any, inputs: list[str], out: Path | None, path_column: str | None) -> None:
     def rows() -> Iterator[list[Any]]:
         number = {name: k for k, name in enumerate(model.classes)}
-        for name, answer in model.predict_files(inputs, path_column=path_column):
-            if isinstance(answer, tuple):
-                print(printable(f"skipped {name}: {answer[1]}"), file=sys.stderr)
+        for name, answer in model.answer_files(inputs, path_column=path_column):
+            if hasattr(answer, "reason"):
+                print(printable(f"skipped {name}: {answer.reason}"), file=sys.stderr)
             else:
-                odds, label = [round(value, 6) for value in answer.tolist()], model.label(answer)
-                yield [name, label, odds[number[label]], *odds]
+                yield prediction_row(name, model.classes, answer.probabilities, number[answer.label], answer.flag)
 
     remaining = rows()
     if (first := next(remaining, None)) is None:
         raise InputError("no readable image among the inputs")
-    table = chain([[*_COLUMNS, *(f"p_{name}" for name in model.classes)], first], remaining)
+    table = chain([prediction_columns(model.classes), first], remaining)
     if out is None:
         shown = ([printable(cell) if isinstance(cell, str) else cell for cell in row] for row in table)
         write_csv(sys.stdout, shown if sys.stdout.isatty() else table)

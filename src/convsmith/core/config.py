@@ -71,6 +71,7 @@ def _merges(value: Any) -> Any:
 
 Duration = Annotated[float, BeforeValidator(seconds)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Target = Annotated[float, Field(gt=0, lt=1)]
 Counts = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
 Metric = Literal["accuracy", "balanced_accuracy", "auc", "f1"]
 
@@ -181,6 +182,12 @@ class Config(DataOptions):
     space: str = "auto"  # which candidates exist
     architecture: str | None = None  # train this one network
     metric: Metric | None = None  # by default accuracy, or balanced accuracy for lopsided classes
+    normal: Annotated[str | None, BeforeValidator(lambda v: v if v is None else str(v))] = (
+        None  # the class of sound parts or healthy cases
+    )
+    sensitivity: Target | None = None  # the share of the other images that must be called something else
+    target_accuracy: Target | None = None  # images are flagged as unsure until the rest are this accurate
+    folds: Annotated[int, Field(ge=2, le=20)] | None = None  # of an outer cross-validation, with a search in each
     max_params: PositiveInt | None = None  # a hard limit on the model
     max_latency: Duration | None = None  # a hard limit, for one image on one thread of this machine
     max_size: Annotated[int, BeforeValidator(size_in_bytes)] | None = None  # a hard limit on the ONNX file, in bytes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from convsmith.core.backbones import Backbone, register
 from convsmith.core.layers import Shape
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from numpy import ndarray
 
 MOST_RIDGE_IMAGES = 2500
+FAMILIAR_IMAGES = 500  # whose features show what is familiar
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,13 @@ class Teacher:
     weights: bytes | None = None  # None: its backbone's own
 
 
+class ImageFeatures(NamedTuple):
+    """What a network's last layer sees of some images."""
+
+    rows: ndarray  # into the decoded file
+    features: ndarray
+
+
 @dataclass(frozen=True)
 class Assignment:
     trial: Trial
@@ -104,6 +112,8 @@ class Assignment:
     teacher: Teacher | None = None
     spare_seconds: float = 0.0  # from the trial's end to its stage's cut-off: an upload to the card may use them
     pass_share: float = 1.0  # of the usual batch in which images are scored or probed
+    known: ImageFeatures | None = None  # which needn't be computed again
+    progress_path: str | None = None  # a file in which it keeps its latest epoch and loss
 
 
 class DeviceError(Exception):
@@ -116,6 +126,8 @@ class Outcome:
     logits: ndarray | None = None  # on the first validation images
     weights: bytes | None = None
     checkpoint: bytes | None = None
+    features: ImageFeatures | None = None
+    unrefitted: bytes | None = None  # the weights from before the validation images were trained on
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +18,12 @@ from convsmith.data.decoding import Decoded, Sample, decode
 from convsmith.data.folders import pattern_advice
 from convsmith.data.grouping.relations import find_relations
 from convsmith.data.grouping.settling import settle
+from convsmith.data.keeping import kept_splits
 from convsmith.data.layouts import choose_layout, detail_layout
 from convsmith.data.listing import MAX_CLASSES, Entry, Finding, Listing, Skipped, natural_order
 from convsmith.data.shortcuts import find_shortcuts
 from convsmith.data.splits import DROPPED, TEST, TRAIN, VAL
+from convsmith.runtime import Layout
 
 
 @contextmanager
@@ -38,18 +41,23 @@ def listed(data: sources.Data, options: DataOptions, folder: Path) -> Iterator[L
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def prepare(data: sources.Data, options: DataOptions, folder: Path, detail_pixels: float = 0) -> Dataset:
+def prepare(
+    data: sources.Data, options: DataOptions, folder: Path, detail_pixels: float = 0, earlier: Dataset | None = None
+) -> Dataset:
     """Decode into `folder`. The splits depend on the data and these options alone.
 
-    Large images are also decoded at a larger size, with up to `detail_pixels` for all of them.
+    Large images are also decoded at a larger size, with up to `detail_pixels` for all of them. The images of an
+    `earlier` set keep their sizes and their splits.
     """
     with listed(data, options, folder) as listing:
         _check_classes(listing.entries)
-        layout = choose_layout(listing.entries, options.crop, options.image_size)
+        layout = earlier.layout if earlier else choose_layout(listing.entries, options.crop, options.image_size)
         decoded = decode(listing.entries, layout, folder / PIXELS, learn_levels=True)
         samples = decoded.samples
         stamps = stamps_of(listing.entries, {sample.entry.id: sample.digest for sample in samples})
-        detail = _in_detail(decoded, folder, 0 if options.image_size else detail_pixels)
+        sizes = [sample.size for sample in samples if sample.entry.split != "test"]
+        larger = detail_layout(decoded.layout, sizes, detail_pixels) if sizes and not options.image_size else None
+        detail = _in_detail(decoded, folder, earlier.detail if earlier else larger)
     check_group_pattern(samples, options.group_pattern)
     classes = sorted({sample.entry.label for sample in samples}, key=natural_order)
     _check_classes([sample.entry for sample in samples])
@@ -58,7 +66,7 @@ def prepare(data: sources.Data, options: DataOptions, folder: Path, detail_pixel
 
     relations = find_relations(samples, decoded.pixels, labels, options.guess_groups)
     grouping, guessed = settle(samples, labels, relations, options)
-    splits = grouping.splits
+    splits = kept_splits(earlier, samples, grouping.clusters, grouping.splits) if earlier else grouping.splits
     _check_splits(labels, splits, grouping.clusters)
 
     findings = [*relations.findings, *guessed, *listing.findings, *audit(samples, splits, relations)]
@@ -90,11 +98,10 @@ def prepare(data: sources.Data, options: DataOptions, folder: Path, detail_pixel
     )
 
 
-def _in_detail(decoded: Decoded, folder: Path, pixels: float) -> Decoded | None:
-    """A given test split has no say in the size."""
-    sizes = [sample.size for sample in decoded.samples if sample.entry.split != "test"]
-    if not sizes or not (layout := detail_layout(decoded.layout, sizes, pixels)):
+def _in_detail(decoded: Decoded, folder: Path, size: Layout | None) -> Decoded | None:
+    if not size:
         return None
+    layout = replace(decoded.layout, height=size.height, width=size.width)
     detail = decode([sample.entry for sample in decoded.samples], layout, folder / DETAIL)
     if detail.unreadable:
         raise InputError(f"{detail.unreadable[0].id} changed while it was being read: {detail.unreadable[0].reason}")

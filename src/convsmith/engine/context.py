@@ -1,8 +1,8 @@
 """What every stage plans with: the data's size, the machine's speed and the user's limits."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,6 +16,7 @@ from convsmith.core.work import Assignment, Machine, TrainingData
 from convsmith.engine.costs import Costs
 from convsmith.engine.footprints import Footprints
 from convsmith.engine.recipes import recipe_for
+from convsmith.engine.sharing import SharedFeatures
 from convsmith.families import FAMILIES, SCREENED, family_of, is_screened
 from convsmith.families.base import Bounds
 from convsmith.spaces import FROM_SCRATCH
@@ -43,6 +44,8 @@ class PlanningContext:
     threads: int  # for each worker, when all are busy
     most_threads: int  # for one worker alone
     timed: bool
+    shared: SharedFeatures | None = None  # among the outer folds, or from the run that this one updates
+    inherited: Mapping[str, Trial] = field(default_factory=dict)  # that run's trained members, by architecture
 
     @cached_property
     def costs(self) -> Costs:
@@ -84,7 +87,7 @@ class PlanningContext:
         config, problem = self.config, self.data.problem
         bounds = replace(self.bounds, backbones=within(self.backbones, config.most_params))
         if config.architecture:
-            return FixedSpace(problem, Architecture.parse(config.architecture))
+            return FixedSpace(problem, Architecture.parse(config.architecture), frozen=not config.recipe.unfreeze)
         if custom or config.space in FROM_SCRATCH:
             return (custom or FROM_SCRATCH[config.space])(problem, config.layers)
         if config.space != "auto":
@@ -165,4 +168,5 @@ class PlanningContext:
             # Of a hundred edits some gain by luck, and healing needs what they remove. So they must beat the noise.
             complexity_penalty += layer.removed / math.sqrt(2 * trial.planned_images)
         seed = self.config.seed + 7919 * trial.id
-        return Assignment(trial, seed, self.metric, plan.smooth_score, complexity_penalty, record, check)
+        known = self.shared.of(trial) if self.shared else None
+        return Assignment(trial, seed, self.metric, plan.smooth_score, complexity_penalty, record, check, known=known)

@@ -27,6 +27,7 @@ class Costs:
     footprints: Footprints
     tests_on_card: bool = False
     scored_values: int = 0  # a probability for each class and each validation or test image
+    exports: bool = True  # an outer fold's model is only scored, by the workers
     # For each group of trials, the weighted sum of the logs of measured over guessed speed, and the sum of weights.
     _evidence: dict[Hashable, tuple[float, float]] = field(default_factory=lambda: defaultdict(lambda: (0.0, 0.0)))
 
@@ -54,7 +55,7 @@ class Costs:
             return
         speed = result.images_per_second
         if not FAMILIES[trial.family].iterative:  # its figure counts the loading too
-            speed = result.images / max(result.seconds - self.loading(trial, architecture), result.seconds / 2)
+            speed *= result.seconds / max(result.seconds - self.loading(trial, architecture), result.seconds / 2)
         for group in _groups(trial, architecture):
             total, weight = self._evidence[group]
             ratio = math.log(speed / self._guess(trial, architecture))
@@ -80,6 +81,9 @@ class Costs:
     def delivery(self, trial: Trial, architecture: Architecture | None = None) -> float:
         """The seconds that a member adds to export, checking and testing."""
         architecture = architecture or Architecture.parse(trial.architecture)
+        if not self.exports:
+            speed = self.images_per_second(trial, architecture) * (3 if FAMILIES[trial.family].iterative else 1)
+            return self.loading(trial, architecture) + self.test_images * len(trial.test_time_flips) / speed
         tracing = 0.3 + 0.04 * len(list(architecture))
         if layer := architecture.backbone:
             tracing += 0.28 * layer.depth if architecture.is_transformer else 1.8 * layer.share
@@ -98,7 +102,7 @@ class Costs:
     @property
     def closing(self) -> float:
         """The seconds that delivery and the report take whatever the model."""
-        return (3 + 5e-7 * self.scored_values) * self.machine.python_slowness
+        return (3.5 + 5e-7 * self.scored_values if self.exports else 0.2) * self.machine.python_slowness
 
 
 def _groups(trial: Trial, architecture: Architecture) -> list[Hashable]:

@@ -2,6 +2,8 @@
 
 import functools
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,11 +17,14 @@ from convsmith.core.work import Footprint, Member, TrainingData
 from convsmith.data.dataset import Dataset
 from convsmith.engine.choosing import Choice, calibration_of
 from convsmith.engine.costs import SLOW_TEST_SECONDS
-from convsmith.engine.evaluation import evaluate_on_test
+from convsmith.engine.evaluation import decided, evaluate_on_test
 from convsmith.engine.exporting import Exporter
+from convsmith.engine.familiarity import familiar_file
 from convsmith.engine.front import measuring_the_front
+from convsmith.engine.suspects import ranking_suspects
 from convsmith.runtime import CORES
-from convsmith.store import Store
+from convsmith.runtime.familiar import FAMILIAR
+from convsmith.store import Store, write_atomically
 from convsmith.workers.pool import WorkerPool
 from convsmith.workers.tasks import Task, TaskError
 
@@ -31,7 +36,7 @@ class Delivery:
     exporter: Exporter
     trainers: WorkerPool
 
-    def __call__(self, choice: Choice, target: Path) -> dict[str, Any]:
+    def __call__(self, choice: Choice, target: Path, with_suspects: bool = False) -> dict[str, Any]:
         """Returns the facts about the model."""
         context, dataset = self.exporter.context, self.dataset
         calibration = calibration_of(choice, context)
@@ -39,25 +44,35 @@ class Delivery:
         data, trials = _with_one_input(context.data, choice.trials)
         members = list(map(Member, trials, paths, [calibration.scale * scale for scale in choice.scales]))
         layout = replace(dataset.layout, height=data.problem.shape.height, width=data.problem.shape.width)
+        rule, warnings = decided(choice, calibration, context, dataset)
         about = {
             "classes": dataset.classes,
             "class_offsets": calibration.offsets.tolist(),
-            "class_weights": calibration.class_weights.tolist(),
+            **rule,
+            "familiar": True,
             "merged_classes": context.config.merge,
             "metric": context.metric,
             "preprocessing": vars(layout),
         }
+        features = list(map(self.exporter.dispatcher.history.features, choice.trials))
         partial = target.with_name(f".{target.name}.partial")
         shutil.rmtree(partial, ignore_errors=True)
         try:
             idle = self.exporter.workers if context.config.ray else self.trainers
-            with measuring_the_front(self.exporter, idle, context.measured.delivery(choice.trials[0]) / 2):
+            with ExitStack() as meanwhile:
+                if with_suspects:
+                    meanwhile.enter_context(ranking_suspects(context, self.exporter.dispatcher, choice.trials))
+                seconds = context.measured.delivery(choice.trials[0]) / 2
+                meanwhile.enter_context(measuring_the_front(self.exporter, idle, seconds))
+                familiar = meanwhile.enter_context(ThreadPoolExecutor(1)).submit(familiar_file, data, features)
                 written = self.exporter.write(data, members, about, partial, calibration.scale * choice.logits)
+            write_atomically(partial / FAMILIAR, familiar.result())
             self.exporter.dispatcher.tick("test")
             on_card = functools.partial(self._on_card, partial, Path(data.path), written)
             best = evaluate_on_test(
                 self.store, dataset, data.rows[data.folds == 0], choice, calibration, partial, written, on_card
             )
+            best["caveats"] = warnings + best.get("caveats", [])
             _move_into_place(partial, target)
         finally:
             shutil.rmtree(partial, ignore_errors=True)

@@ -12,7 +12,7 @@ from convsmith.engine.history import TrialHistory
 from convsmith.engine.progress import Clock, Listener, Status
 from convsmith.engine.rounds import Round
 from convsmith.families import FAMILIES
-from convsmith.store import write_atomically
+from convsmith.store import Store, write_atomically
 from convsmith.workers.pool import WorkerPool
 from convsmith.workers.tasks import Task, TaskError, WorkerLostError
 
@@ -44,6 +44,7 @@ class Dispatcher:
     assign: Callable[[Trial], Assignment]
     expected_seconds: Callable[[Trial], float]
     function: str | None = None  # in place of each family's own
+    run_store: Store | None = None  # which keeps the clock, where the trials are an outer fold's
     _flights: dict[Future[Any], _Flight] = field(default_factory=dict)
     _clock_saved: float = 0.0
 
@@ -130,11 +131,13 @@ class Dispatcher:
     def tick(self, stage: str) -> None:
         now = self.clock()
         if now - self._clock_saved > _SAVE_CLOCK_SECONDS:
-            self.history.store.set(clock=now)
+            (self.run_store or self.history.store).set(clock=now)
             self._clock_saved = now
         left = None if self.round.end is None else max(self.round.end - now, 0)
         running = tuple(flight.trial for flight in self._flights.values())
-        self.listener.status(Status(stage, self.round.budget, left, self.history.results, running, self.history.best))
+        history = self.history
+        curves = {t.id: point for t in running if t.stage == "finish" and (point := history.progress(t))}
+        self.listener.status(Status(stage, self.round.budget, left, history.results, running, history.best, curves))
 
     def wait_for(self, future: Future[T], stage: str) -> T:
         while not wait([future], _TICK_SECONDS).done:

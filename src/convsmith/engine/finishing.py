@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from convsmith.core.trial import Fidelity, Trial
 from convsmith.engine.context import candidate_of
 from convsmith.engine.jobs import Job
-from convsmith.engine.parameters import MOST_REPEATS, VIEWS_SHARE
+from convsmith.engine.parameters import INHERITED_RATE, MOST_REPEATS, VIEWS_SHARE
 from convsmith.engine.portfolio import Allocation, Portfolio
 from convsmith.engine.standings import Standings
 from convsmith.families import FAMILIES, family_of
@@ -46,10 +46,13 @@ class Finisher:
         context, family = self.standings.context, family_of(candidate)
         plan = context.config.plan
         epochs = max(MOST_REPEATS * family.useful_repeats, 20_000 / context.train_images)
+        # A threshold holds for the weights that it was set on. Only a cross-validated head may be fitted again.
+        promised = context.config.sensitivity or context.config.target_accuracy
+        refit = plan.refit and not (promised and family.iterative)
         fidelity = Fidelity(
             epochs=plan.finish_epochs or (epochs if family.iterative else 1),
             least_steps=1,
-            refit=plan.refit and not plan.patience and context.val_images > _WORTH_REFITTING * len(context.data.rows),
+            refit=refit and not plan.patience and context.val_images > _WORTH_REFITTING * len(context.data.rows),
             patience=plan.patience,
             distilled=self.distilled and family.iterative,
         )
@@ -107,8 +110,12 @@ class Finisher:
             steps = max(seconds / 2, _MOST_OVERRUN) * job.speed / min(trial.recipe["batch"], context.train_images)
             fidelity = replace(fidelity, least_steps=min(_FEWEST_STEPS, math.ceil(steps)))
             # A network that isn't resized goes on from its weights. Further members start afresh, so as to differ.
-            leader = self.standings.history.leaders.get(trial.family)
+            history = self.standings.history
+            leader = history.leaders.get(trial.family)
             unused = leader and all(other.fidelity.warm_start != leader.id for other in earlier)
             if plan.promote and leader and unused and leader.architecture == trial.architecture:
-                fidelity = replace(fidelity, warm_start=leader.id)
+                fidelity = replace(fidelity, warm_start=leader.id if history.has_weights(leader) else None)
+        if inherited := context.inherited.get(trial.architecture):
+            fidelity = replace(fidelity, warm_start=inherited.id)
+            trial = replace(trial, recipe=inherited.recipe | {"rate": INHERITED_RATE * trial.recipe["rate"]})
         return replace(trial, fidelity=fidelity)

@@ -1,22 +1,28 @@
 """The trials of a run, in memory and in the store, with the files that they may still need."""
 
 import io
+import json
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from convsmith.core.trial import Stage, Trial
-from convsmith.core.work import Assignment, Outcome, Teacher
+from convsmith.core.work import Assignment, ImageFeatures, Outcome, Teacher
+from convsmith.engine.sharing import SharedFeatures, shares_features
 from convsmith.families import FAMILIES
 from convsmith.store import TEACHER_FEATURES, TEACHER_WEIGHTS, Store, write_atomically
 
 
 class TrialHistory:
-    def __init__(self, store: Store, learn: Callable[[Trial], None] = lambda _: None) -> None:
+    def __init__(
+        self, store: Store, learn: Callable[[Trial], None] = lambda _: None, shared: SharedFeatures | None = None
+    ) -> None:
         """`learn` is told every trial in the order in which they ended, those of earlier invocations too."""
-        self.store, self._learn = store, learn
+        self.store, self._learn, self._shared = store, learn, shared
         self.trials = {trial.id: trial for trial in store.trials()}
         self.results = sum(trial.result.state != "running" for trial in self.trials.values())
         self.leaders: dict[str, Trial] = {}  # the best of each family in find and tune; their weights are kept
@@ -24,6 +30,8 @@ class TrialHistory:
         self.donor: Trial | None = None  # the first network from scratch, whose weights later designs may start from
         for trial in sorted(self.trials.values(), key=lambda trial: trial.arrival):
             self._rank(trial)
+            if shared and shares_features(trial) and (features := self.features(trial)):
+                shared.add(trial, features)
 
     def of(self, stage: Stage, round: int | None = None) -> list[Trial]:
         return [trial for trial in self.trials.values() if trial.stage == stage and round in (None, trial.round)]
@@ -53,10 +61,18 @@ class TrialHistory:
             write_atomically(self.store.trial_file(trial.id, "weights"), outcome.weights)
             np.save(buffer := io.BytesIO(), outcome.logits)
             write_atomically(self.store.trial_file(trial.id, "logits"), buffer.getvalue())
+            if outcome.features:
+                np.savez(buffer := io.BytesIO(), **outcome.features._asdict())
+                write_atomically(self.store.trial_file(trial.id, "features"), buffer.getvalue())
+            if outcome.unrefitted:
+                write_atomically(self.store.trial_file(trial.id, "unrefitted"), outcome.unrefitted)
+        if self._shared and outcome.features:
+            self._shared.add(trial, outcome.features)
         self.store.save(trial)
         self.trials[trial.id] = trial
         self.results += 1
-        self.store.trial_file(trial.id, "checkpoint").unlink(missing_ok=True)
+        for kind in ("checkpoint", "progress"):
+            self.store.trial_file(trial.id, kind).unlink(missing_ok=True)
         if beaten := self._rank(trial):
             self.discard_files(beaten)
         return trial
@@ -79,14 +95,34 @@ class TrialHistory:
     def logits(self, trial: Trial) -> np.ndarray:
         return np.asarray(np.load(self.store.trial_file(trial.id, "logits")))
 
+    def features(self, trial: Trial) -> ImageFeatures | None:
+        if not (file := self.store.trial_file(trial.id, "features")).exists():
+            return None
+        with np.load(file) as arrays:
+            return ImageFeatures(**arrays)
+
+    def inherited(self) -> dict[str, Trial]:
+        """The trials of an earlier run that have left weights to go on from, by architecture."""
+        return {t.architecture: t for t in self.of("finish") if self.store.trial_file(t.id, "inherited").exists()}
+
+    def progress(self, trial: Trial) -> tuple[float, float] | None:
+        """A running member's latest epoch and loss."""
+        with suppress(OSError, ValueError):
+            epoch, loss = json.loads(self.store.trial_file(trial.id, "progress").read_text())
+            return epoch, loss
+        return None
+
     def supplied(self, job: Assignment) -> Assignment:
         """With the files that its trial trains from."""
         fidelity, checkpoint = job.trial.fidelity, self.store.trial_file(job.trial.id, "checkpoint")
+        if job.trial.stage == "finish":
+            job = replace(job, progress_path=str(self.store.trial_file(job.trial.id, "progress")))
         if checkpoint.exists():
             job = replace(job, checkpoint=checkpoint.read_bytes())
         elif fidelity.warm_start:
             donor = self.trials[fidelity.warm_start].architecture
-            weights = self.store.trial_file(fidelity.warm_start, "weights").read_bytes()
+            files = (self.store.trial_file(fidelity.warm_start, kind) for kind in ("inherited", "weights"))
+            weights = next(filter(Path.exists, files)).read_bytes()
             job = replace(job, weights=weights, donor=None if donor == job.trial.architecture else donor)
         if fidelity.distilled:
             with np.load(self.store.folder / TEACHER_FEATURES) as arrays:
@@ -98,5 +134,5 @@ class TrialHistory:
 
     def discard_files(self, trial: Trial) -> None:
         if trial.id not in (self.store.get("delivered") or {}).get("trials", ()):
-            for kind in ("weights", "logits"):
+            for kind in ("weights", "logits", "features", "unrefitted"):
                 self.store.trial_file(trial.id, kind).unlink(missing_ok=True)

@@ -72,10 +72,18 @@ class Job:
         return len(self.sketch.test_time_flips) / self.speed + fitting
 
     def seconds_for(self, images: float) -> float:
-        return self.fidelity.folds * (self._overhead + min(images, self.most_images) * self._seconds_an_image)
+        images = min(images, self.most_images)
+        saved = min(images, self._known) / self.speed
+        return self.fidelity.folds * (self._overhead + images * self._seconds_an_image - saved)
+
+    @cached_property
+    def _known(self) -> int:
+        """The images whose features it needn't compute."""
+        shared = self.context.shared
+        return shared.count(self.sketch, self.context.data.rows) if shared and self.context.timed else 0
 
     def images_in(self, seconds: float) -> float:
-        images = (seconds / self.fidelity.folds - self._overhead) / self._seconds_an_image
+        images = (seconds / self.fidelity.folds - self._overhead + self._known / self.speed) / self._seconds_an_image
         return min(max(images, self._fewest_images), self.most_images)
 
     @cached_property
@@ -108,6 +116,8 @@ class Job:
     def features(self, images: float) -> Features:
         if not self.family.iterative:  # the images that it reads include those that it is scored on
             images -= min(images / 4, self.scored_on)
+        elif self.sketch.stage == "finish" and (earlier := self.context.inherited.get(self.sketch.architecture)):
+            images += earlier.result.images
         return features_of(self.context, self.family.name, self.candidate, images)
 
     def trial(self, seconds: float | None, reason: str) -> Trial:

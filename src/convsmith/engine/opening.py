@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 
 import numpy as np
 
 from convsmith.core.architecture import Architecture
 from convsmith.core.config import Config
-from convsmith.core.errors import InputError
-from convsmith.core.work import Machine, Problem
+from convsmith.core.errors import InputError, suggestion
+from convsmith.core.work import Machine, Problem, TrainingData
 from convsmith.data.audit import IMBALANCE
 from convsmith.data.dataset import Dataset
 from convsmith.data.splits import TEST
@@ -20,22 +21,33 @@ from convsmith.engine.costs import Costs
 from convsmith.engine.delivery import Delivery
 from convsmith.engine.dispatch import Dispatcher
 from convsmith.engine.exporting import Exporter
+from convsmith.engine.folds import CrossValidation
 from convsmith.engine.footprints import Footprints
 from convsmith.engine.history import TrialHistory
 from convsmith.engine.progress import Clock, Listener, Status
 from convsmith.engine.resources import acquire_resources
 from convsmith.engine.rounds import Round
 from convsmith.engine.session import Session
+from convsmith.engine.sharing import SharedFeatures
 from convsmith.engine.timing import LATENCY_FACTORS
 from convsmith.runtime import CORES
-from convsmith.store import Store
+from convsmith.store import EARLIER, Store
 
 
 @contextmanager
 def opened(
-    store: Store, config: Config, current: Round, clock: Clock, listener: Listener, get_dataset: Callable[[], Dataset]
+    store: Store,
+    config: Config,
+    current: Round,
+    clock: Clock,
+    listener: Listener,
+    get_dataset: Callable[[], Dataset],
+    search: Callable[[Session], None] | None = None,
 ) -> Iterator[Session]:
-    """Workers start, and weights download, while the data is decoded."""
+    """Workers start, and weights download, while the data is decoded.
+
+    `search` is run in each outer fold, if there are any, and then in the session.
+    """
     supply = BackboneSupply(store, config, listener.note)
     listener.status(Status("read", current.budget))
     with (
@@ -59,23 +71,36 @@ def opened(
             scored_values=data.problem.classes * (len(dataset.rows(TEST)) + int((data.folds == 0).sum())),
             tests_on_card=bool(resources.machine().cards and not config.ray),
         )
+        if config.normal is not None and config.normal not in dataset.classes:
+            raise InputError(f"--normal: no class '{config.normal}'. {suggestion(config.normal, dataset.classes)}")
         workers = len(resources.trainers), resources.threads, resources.most_threads
-        context = PlanningContext(
-            config, store.get("metric"), data, costs, backbones, *workers, current.budget is not None
-        )
-        history = TrialHistory(store, costs.learn)
-        dispatcher = Dispatcher(
-            history,
-            resources.trainers,
-            data,
-            clock,
-            current,
-            listener,
-            assign=lambda trial: context.assignment(trial, history.record_to_beat(trial)),
-            expected_seconds=context.expected_seconds,
-        )
-        exporter = Exporter(resources.exporters, context, dispatcher, Path(scratch))
-        yield Session(store, context, dispatcher, exporter, Delivery(store, dataset, exporter, resources.trainers))
+        shared = SharedFeatures() if config.folds or store.get(EARLIER) else None
+
+        def session_for(own: Store, data: TrainingData, current: Round, fold_images: int = 0) -> Session:
+            priced = replace(costs, test_images=fold_images, exports=False) if fold_images else costs
+            history, timed = TrialHistory(own, costs.learn, shared), current.budget is not None
+            context = PlanningContext(
+                config, store.get("metric"), data, priced, backbones, *workers, timed, shared, history.inherited()
+            )
+            dispatcher = Dispatcher(
+                history,
+                resources.trainers,
+                data,
+                clock,
+                current,
+                listener,
+                assign=lambda trial: context.assignment(trial, history.record_to_beat(trial)),
+                expected_seconds=context.expected_seconds,
+                run_store=store,
+            )
+            exporter = Exporter(resources.exporters, context, dispatcher, Path(mkdtemp(dir=scratch)))
+            return Session(own, context, dispatcher, exporter, Delivery(own, dataset, exporter, resources.trainers))
+
+        session = session_for(store, data, current)
+        if search:
+            CrossValidation(session, dataset, session_for).run(search)
+            search(session)
+        yield session
 
 
 def _check_architecture(config: Config, problem: Problem) -> None:

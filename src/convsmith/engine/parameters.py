@@ -62,6 +62,10 @@ TEACHER_SHARE = 0.15
 WIDE_TEACHER_SHARE = 0.35
 # Showing it augmented images may add this share to the student's step. It is saturated, or it would have no teacher.
 LIVE_TEACHING = 0.4
+# Ranking the labels may take a worker this share of the budget, where the export leaves one idle for so long.
+SUSPECTS_SHARE = 0.08
+# An inherited network goes on at this share of its rate: the full rate would undo what it has learned.
+INHERITED_RATE = 1 / 3
 # With no budget, the finish gets the work of this many find trials, and at most two members.
 UNTIMED_FINISH = 30
 # Large images are also decoded at a size with this many pixels in all, for each core and each second of the budget.

@@ -97,7 +97,11 @@ def configure(options: Mapping[str, Any]) -> Config:
     values = layered({"layers": _LAYERS.get(str(values.get("space")), {})}, values)
     if "budget" not in values and "trials" not in values:
         values["budget"] = DEFAULT_BUDGET
+    if values.get("folds"):  # every image is held out once anyway
+        values.setdefault("test_fraction", 0)
     config = checked(Config, values)
+    if config.sensitivity and config.normal is None:
+        raise InputError("--sensitivity needs --normal: the class that other images must not be taken for")
     for option, value, known in (("space", config.space, SPACE_NAMES), ("strategy", config.strategy, STRATEGIES)):
         if value not in known and not value.startswith(CUSTOM):
             raise InputError(f"--{option}: '{value}' is unknown. {suggestion(value, known)}")

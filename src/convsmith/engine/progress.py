@@ -1,7 +1,8 @@
 """The run's clock, and what it tells whoever is watching."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from convsmith.core.trial import Trial
 
@@ -24,6 +25,7 @@ class Status:
     trials: int = 0
     running: tuple[Trial, ...] = ()
     best: Trial | None = None
+    curves: Mapping[int, tuple[float, float]] = field(default_factory=dict)  # by running trial, its epoch and loss
 
 
 class Listener:

@@ -24,7 +24,7 @@ from convsmith.engine.screening import Screener
 from convsmith.engine.standings import Standings
 from convsmith.families import is_screened
 from convsmith.spaces.networks import Candidate, NetworkSpace
-from convsmith.store import PREDICTIONS, STAGE_ENDS, Store
+from convsmith.store import CROSS_VALIDATION, PREDICTIONS, STAGE_ENDS, Store
 from convsmith.strategies.base import Strategy
 
 _DELIVERIES = 5
@@ -83,7 +83,7 @@ class Session:
 
     def _warn_if_too_short(self) -> None:
         context, current = self.context, self.dispatcher.round
-        if current.end is None or current.budget is None:
+        if current.end is None or current.budget is None or not context.measured.exports:
             return
         given = context.config.architecture
         network = Candidate(Architecture.parse(given)) if given else context.usual_network
@@ -113,7 +113,7 @@ class Session:
             if (store.get("delivered") or {}).get("trials") == [trial.id for trial in choice.trials]:
                 break
             try:
-                best = self.delivery(choice, store.folder / "model")
+                best = self.delivery(choice, store.folder / "model", with_suspects=True)
             except OverLimitError as error:
                 if not attempts_left or choice.trials[0].architecture in too_slow:
                     raise
@@ -121,7 +121,8 @@ class Session:
                 too_slow.add(choice.trials[0].architecture)
                 continue
             (store.folder / "model" / PREDICTIONS).replace(store.folder / PREDICTIONS)
-            store.set(delivered=best)
+            folds = store.get(CROSS_VALIDATION)
+            store.set(delivered=best | ({CROSS_VALIDATION: folds} if folds else {}))
             break
         for trial in history.of("finish"):
             history.discard_files(trial)

@@ -18,13 +18,16 @@ from convsmith.core.work import Footprint, Member, Problem, TrainingData
 from convsmith.export.latency import time_files, time_sessions
 from convsmith.export.onnx_file import write_onnx
 from convsmith.export.quantising import quantise
-from convsmith.modules.network import Network
+from convsmith.export.taps import Tapped
+from convsmith.modules.network import Network, trained_network
 from convsmith.modules.predictor import Predictor
 from convsmith.modules.subnetwork import SubnetworkBackbone
 from convsmith.runtime import standalone
+from convsmith.runtime.heat import HEADS
 from convsmith.runtime.model import TOLERANCE, open_session
 
 _CALIBRATION_IMAGES = 64
+_SLOW_MACS = 5e9  # PyTorch would take seconds to check more than one image
 _FEWEST_COMPARED, _MOST_COMPARED, _COMPARING_SECONDS = 6, 200, 0.7
 
 
@@ -46,19 +49,23 @@ def write_model(data: TrainingData, members: list[Member], about: dict[str, Any]
         "members": parts,
         "backbones": [BACKBONES[name].stored(shareable=True) for name in dict.fromkeys(_backbone_names(members))],
     }
-    (folder / "model.json").write_text(json.dumps(about, indent=1, ensure_ascii=False), "utf-8")
     predictor = Predictor(problem, [_trained(member, problem) for member in members], about).eval()
-    _save_weights(predictor, folder / "weights.safetensors")
+    slow = sum(member.trial.macs for member in members) > _SLOW_MACS
     sample = np.load(data.path, mmap_mode="r")[data.rows[np.arange(3) % len(data.rows)]].astype(np.float32)
+    checked, tapped = sample[: 1 if slow else None], Tapped(predictor).eval()
     with torch.no_grad():
-        expected = predictor(torch.from_numpy(sample)).numpy()
+        outputs = tapped(torch.from_numpy(checked))
+    about["maps"], heads = tapped.maps(outputs, [member.scale for member in members])
+    np.savez(folder / HEADS, **heads)
+    (folder / "model.json").write_text(json.dumps(about, indent=1, ensure_ascii=False), "utf-8")
+    _save_weights(predictor, folder / "weights.safetensors")
     for module in list(predictor.modules()):
         if isinstance(module, SubnetworkBackbone):
             module.fold()  # or the exporter would trace each norm, only to fold it itself
-    write_onnx(predictor, sample[:2], folder / "model.onnx")
-    del predictor
+    write_onnx(tapped, sample[:2], folder / "model.onnx")
+    del predictor, tapped
     session = open_session(folder / "model.onnx", threads=1)
-    if not (gap := np.abs(session.run(None, {"images": sample})[0] - expected).max()) <= TOLERANCE:
+    if not (gap := np.abs(session.run(None, {"images": checked})[0] - outputs[0].numpy()).max()) <= TOLERANCE:
         raise RuntimeError(f"the ONNX file's probabilities differ from PyTorch's by {gap:.2g}")
     return Footprint(time_sessions([session], problem)[0], (folder / "model.onnx").stat().st_size)
 
@@ -84,13 +91,8 @@ def _backbone_names(members: list[Member]) -> list[str]:
 
 
 def _trained(member: Member, problem: Problem) -> Network:
-    architecture = Architecture.parse(member.trial.architecture)
     weights = load_file(member.weights_path) if member.weights_path else {}
-    only_head = bool(architecture.backbone) and not any(".body." in name for name in weights)
-    network = Network(architecture, problem, load_pretrained=only_head)
-    if weights:
-        network.load_state_dict(weights, strict=not only_head)
-    return network
+    return trained_network(Architecture.parse(member.trial.architecture), problem, weights)
 
 
 def _save_weights(predictor: Predictor, path: Path) -> None:

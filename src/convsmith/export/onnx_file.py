@@ -15,6 +15,7 @@ from onnxscript import ir
 from convsmith.core.architecture import Architecture
 from convsmith.core.layers import Shape
 from convsmith.core.work import Problem
+from convsmith.export.taps import Tapped
 from convsmith.modules.network import Network
 from convsmith.modules.predictor import Predictor
 
@@ -37,7 +38,7 @@ def _hard_sigmoid(x: Any) -> Any:
 _TRANSLATIONS: dict[Any, Any] = {torch.ops.aten.gelu.default: _gelu, torch.ops.aten.hardsigmoid.default: _hard_sigmoid}
 
 
-def write_onnx(predictor: Predictor, example: np.ndarray, path: Path) -> None:
+def write_onnx(predictor: Tapped, example: np.ndarray, path: Path) -> None:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     for module in predictor.modules():
         if hasattr(module, "fused_attn"):  # timm's plain attention needs no computed shapes
@@ -47,7 +48,7 @@ def write_onnx(predictor: Predictor, example: np.ndarray, path: Path) -> None:
             predictor,
             (torch.from_numpy(example),),
             input_names=["images"],
-            output_names=["probabilities"],
+            output_names=["probabilities", *predictor.tapped],
             dynamic_shapes=({0: torch.export.Dim("batch")},),
             opset_version=OPSET,
             dynamo=True,
@@ -61,6 +62,7 @@ def write_onnx(predictor: Predictor, example: np.ndarray, path: Path) -> None:
     _broadcast_tokens(graph)
     onnxscript.optimizer.remove_unused_nodes(model)
     onnxscript.optimizer.optimize(model)
+    del graph.outputs[1:]
     model.ir_version = _IR_VERSION
     parts: list[Any] = [model, graph, *graph, *graph.inputs, *graph.initializers.values()]
     for part in parts + [value for node in graph for value in node.outputs]:
@@ -74,7 +76,7 @@ def rehearse() -> None:
     network = Network(Architecture.parse("Unit(8,3) GlobalMax Softmax(2)"), problem)
     predictor = Predictor(problem, [network], {"members": [{"scale": 1.0, "views": [[]]}]}).eval()
     with tempfile.TemporaryDirectory() as folder:
-        write_onnx(predictor, np.zeros((2, 4, 4, 1), np.float32), Path(folder, "model.onnx"))
+        write_onnx(Tapped(predictor).eval(), np.zeros((2, 4, 4, 1), np.float32), Path(folder, "model.onnx"))
 
 
 def _fix_shapes(graph: ir.Graph) -> None:

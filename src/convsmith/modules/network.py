@@ -90,6 +90,15 @@ class Network(nn.Module):
         return nn.Identity() if name == "skip" else Apply(lambda x: x * 0)
 
 
+def trained_network(architecture: Architecture, problem: Problem, weights: dict[str, Tensor]) -> Network:
+    """A frozen backbone's trial keeps only its head."""
+    only_head = bool(architecture.backbone) and not any(".body." in name for name in weights)
+    network = Network(architecture, problem, load_pretrained=only_head)
+    if weights:
+        network.load_state_dict(weights, strict=not only_head)
+    return network
+
+
 def to_bytes(tensors: dict[str, Tensor]) -> bytes:
     # Copied, since safetensors refuses channels-last tensors, and ones that share memory.
     return save({k: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for k, t in tensors.items()})

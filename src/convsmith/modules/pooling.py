@@ -52,16 +52,13 @@ class Attention(nn.Module):
         bound = 1 / math.sqrt(ATTENTION_UNITS)
         self.query = nn.Parameter(torch.empty(heads, ATTENTION_UNITS).uniform_(-bound, bound))
 
-    def _parts(self, places: Tensor) -> tuple[Tensor, Tensor]:
-        hidden = self.hidden(places).relu()
-        return hidden, (hidden @ torch.block_diag(*self.query).T).transpose(1, 2).softmax(2)
-
     def forward(self, places: Tensor) -> Tensor:
-        hidden, weights = self._parts(places)
-        weights = weights.transpose(1, 2)[..., None] * places.shape[1]
-        return (hidden.unflatten(2, (self.heads, -1)) * weights).flatten(2)
+        hidden = self.hidden(places).relu().unflatten(2, (self.heads, -1))
+        weights = (hidden * self.query).sum(3, keepdim=True).softmax(1)
+        return (hidden * (weights * places.shape[1])).flatten(2)  # type: ignore[no-any-return]
 
     def summed(self, places: Tensor) -> Tensor:
-        """N x heads x units, by a product that needn't write the weighted places."""
-        hidden, weights = self._parts(places)
-        return (weights @ hidden).unflatten(2, (self.heads, -1)).diagonal(0, 1, 2).transpose(1, 2)
+        """N x heads x units, by products that needn't write the weighted places."""
+        hidden = self.hidden(places).relu()
+        weights = (hidden @ torch.block_diag(*self.query).T).transpose(1, 2).softmax(2)
+        return (weights @ hidden).unflatten(2, (self.heads, -1)).diagonal(0, 1, 2).transpose(1, 2)  # type: ignore[no-any-return]

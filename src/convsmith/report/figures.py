@@ -13,12 +13,14 @@ from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, MaxNLocator, NullFormatter
 
+from convsmith import metrics
 from convsmith.core.trial import Trial
 
 Rows = list[dict[str, Any]]
 _COLOURS = {"find": "#8fa3bd", "tune": "#e09b3d", "finish": "#1f7a5c"}
 _INK = "#24466e"
 NAMED_CLASSES = 20
+_FEWEST_FOR_A_TREND = 12
 _MOST_VECTOR_DOTS = 3000  # each adds to the page's size
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -89,7 +91,8 @@ def scores_with_trend(axes: Axes, found: Rows, metric: str) -> None:
     """The Bayes paper's plot: each model's score, and a regression line."""
     order, scores = np.arange(1, len(found) + 1), _column(found, "score")
     _dots(axes, order, scores, _COLOURS["find"])
-    axes.plot(order, np.polyval(np.polyfit(order, scores, 1), order), color="#c0392b")
+    if len(found) >= _FEWEST_FOR_A_TREND:
+        axes.plot(order, np.polyval(np.polyfit(order, scores, 1), order), color="#c0392b")
     axes.set(xlabel="trial", ylabel=f"validation {metric}")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
@@ -170,8 +173,6 @@ def roc(axes: Axes, probabilities: np.ndarray, labels: np.ndarray, classes: list
 
 
 def calibration(axes: Axes, probabilities: np.ndarray, labels: np.ndarray, _: list[str]) -> None:
-    confidence, right = probabilities.max(1), probabilities.argmax(1) == labels
-    bins = np.array_split(confidence.argsort(), int(np.clip(len(labels) // 25, 1, 10)))
     axes.plot([0, 1], [0, 1], ":", color="grey")
-    axes.plot([confidence[part].mean() for part in bins], [right[part].mean() for part in bins], "o-", color=_INK)
+    axes.plot(*metrics.calibration_bins(probabilities, labels).T[:2], "o-", color=_INK)
     axes.set(xlabel="confidence (bins of equal count)", ylabel="share correct")

@@ -65,7 +65,7 @@ def overview(store: Store, status: str | None = None) -> dict[str, Any]:
         "seconds": round(store.get("clock", 0.0), 1),
         "overran": store.get("overran"),
         "trials": trials,
-        "story": story(stored, store.get(STAGE_ENDS, [])),
+        "story": story(stored, store.get(STAGE_ENDS, []), store.get("metric")),
         "pareto": [trial.id for trial in pareto_front(stored)],
         "measured": store.get(MEASURED, {}),
         "greedy": store.get("greedy"),

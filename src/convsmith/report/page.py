@@ -1,6 +1,6 @@
 """Write `report.html`, with its figures as SVG files and its trials as CSV."""
 
-import io
+import json
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from convsmith.core.architecture import Architecture
 from convsmith.core.layers import Shape
 from convsmith.report import analysis, figures, wording
+from convsmith.report.evidence import Evidence
 from convsmith.report.overview import front_rows, leaderboard, overview
-from convsmith.report.tables import write_csv
-from convsmith.store import PREDICTIONS, Store, write_atomically
+from convsmith.report.pictures import data_url
+from convsmith.report.repeating import repeat_command
+from convsmith.report.tables import csv_file
+from convsmith.report.verdict import verdict
+from convsmith.store import OUT_OF_FOLD, PREDICTIONS, Store, write_atomically
 
 _CSV_COLUMNS = (
     "id",
@@ -50,13 +54,15 @@ def _search_parts(shown: dict[str, Any], metric: str, plots: Plots) -> dict[str,
     }
 
 
-def _model_parts(store: Store, shown: dict[str, Any], private: bool, plots: Plots) -> dict[str, Any]:
+def _model_parts(store: Store, shown: dict[str, Any], evidence: Evidence | None, plots: Plots) -> dict[str, Any]:
+    """With no `evidence`, it shows no image."""
     if not (best := shown["best"]):
         return {"networks": []}
-    members, scores = store.trials(best["trials"]), best["test"] or best["validation"]
+    members, (split, scores) = store.trials(best["trials"]), wording.held_out(best)
+    by_folds = scores is best.get("cross_validation")
     if curves := [trial for trial in members if trial.result.curve]:
         plots["curves"] = (figures.learning_curves, curves)
-    with np.load(store.folder / PREDICTIONS) as saved:
+    with np.load(store.folder / (OUT_OF_FOLD if by_folds else PREDICTIONS)) as saved:
         rows, probabilities, labels = saved["rows"], saved["probabilities"], saved["labels"]
         said = saved["said"] if "said" in saved else probabilities.argmax(1)
     plots["confusion"] = (figures.confusion, said, labels, shown["classes"])
@@ -68,16 +74,20 @@ def _model_parts(store: Store, shown: dict[str, Any], private: bool, plots: Plot
         confusions = analysis.commonest_confusions(said, labels, shown["classes"])
     store.own_backbones()
     shape = Shape(*(store.get("audit")["input"][key] for key in Shape._fields))
-    return {
+    images: dict[str, Any] = {"explained": [], "mistakes": [], "suspects": []}
+    if evidence:
+        images = evidence.answers(rows, probabilities, said, best["latency_ms"]) | {"suspects": evidence.suspects()}
+    layout = json.loads(file.read_text("utf-8")) if (file := store.folder / "model/model.json").exists() else {}
+    return images | {
+        "input": layout.get("preprocessing") or store.get("audit")["input"],
+        "split": split,
+        "verdict": verdict(best),
         "scores": scores,
         "headline": wording.headline(scores),
-        "caveats": wording.caveats(scores) + best.get("caveats", []),
+        "caveats": wording.caveats(scores) + best.get("caveats", []) + wording.advice(best),
         "classes": classes,
         "confusions": confusions,
         "networks": [(t, analysis.drawing(Architecture.parse(t.architecture).layers, shape)) for t in members],
-        "mistakes": []
-        if private
-        else analysis.worst_mistakes(store.folder / "data", rows, probabilities, said, labels),
     }
 
 
@@ -92,21 +102,21 @@ def _was_made_private(store: Store) -> bool:
 def write_report(store: Store, status: str | None = None) -> Path:
     shown, config = overview(store, status), store.get("config")
     private = store.get("private", config["private"]) or _was_made_private(store)
-    metric = (shown["metric"] or "score").replace("_", " ")
+    metric = wording.METRIC_NAMES.get(shown["metric"], "score")
     plots: Plots = {}
-    parts = _search_parts(shown, metric, plots) | _model_parts(store, shown, private, plots)
+    (evidence := Evidence(store)).write_tables()
+    parts = _search_parts(shown, metric, plots) | _model_parts(store, shown, None if private else evidence, plots)
 
     pictures = {name: figures.svg(*plot) for name, plot in plots.items()}
     for name, picture in pictures.items():
         write_atomically(store.folder / "figures" / f"{name}.svg", picture)
     rows = ([trial.get(key) for key in _CSV_COLUMNS] for trial in shown["trials"])
-    write_csv(table := io.StringIO(), [_CSV_COLUMNS, *rows])
-    write_atomically(store.folder / "trials.csv", table.getvalue())
+    write_atomically(store.folder / "trials.csv", csv_file([_CSV_COLUMNS, *rows]))
 
     pages = Environment(loader=PackageLoader("convsmith.report", "."), autoescape=True, undefined=StrictUndefined)
     filters = "percent", "interval", "short_count", "duration", "megabytes", "file_size", "footprint_cells"
-    pages.filters |= {name: getattr(wording, name) for name in filters}
-    command, settings = analysis.repeat_command(config, store.get("data"), private)
+    pages.filters |= {name: getattr(wording, name) for name in (*filters, "counted", "score_text")}
+    command, settings = repeat_command(config, store.get("data"), private)
     page = pages.get_template("page.html").render(
         parts,
         run=shown,
@@ -116,7 +126,7 @@ def write_report(store: Store, status: str | None = None) -> Path:
         private=private,
         why_not_top=wording.WHY_NOT_TOP,
         metric=metric,
-        figures={name: analysis.data_url("image/svg+xml", picture.encode()) for name, picture in pictures.items()},
+        figures={name: data_url("image/svg+xml", picture.encode()) for name, picture in pictures.items()},
         command=command,
         settings=settings,
         facts={name: store.get(name) for name in ("created", "versions", "host", "machine", "teacher")},

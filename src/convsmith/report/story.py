@@ -5,14 +5,14 @@ from typing import Any
 
 from convsmith.core.trial import Trial
 from convsmith.families import is_screened
-from convsmith.report.wording import duration, percent
+from convsmith.report.wording import duration, score_text
 
 
 def _stage(trial: Trial) -> str:
     return "screen" if is_screened(trial) else trial.stage
 
 
-def story(trials: list[Trial], stage_ends: list[dict[str, Any]]) -> list[str]:
+def story(trials: list[Trial], stage_ends: list[dict[str, Any]], metric: str | None) -> list[str]:
     """A line for each stage of each round. Runs from before reasons were stored have none."""
     lines = []
     for end in stage_ends:
@@ -21,6 +21,6 @@ def story(trials: list[Trial], stage_ends: list[dict[str, Any]]) -> list[str]:
         line = f"{end['stage'].capitalize()}: {kinds or 'no trials'}."
         if scored := [trial for trial in own if trial.scored]:
             best = max(scored, key=lambda trial: trial.merit)
-            line += f" The best was trial {best.id} ({best.family}), at {percent(best.result.score)}."
+            line += f" The best was trial {best.id} ({best.family}), at {score_text(best.result.score, metric)}."
         lines.append(f"{line} It ended at {duration(end['at'])}, because {end['reason']}.")
     return lines

@@ -1,17 +1,44 @@
 """How numbers and results are put into words, in the terminal, the notebook and the report alike."""
 
 from collections import Counter
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 from convsmith.core.architecture import Architecture
+from convsmith.core.layers import Conv, Resize, Softmax, Whiten
 
 
 def percent(share: float | None) -> str:
     return "-" if share is None else f"{100 * share:.1f}%"
 
 
-def interval(bounds: list[float] | None) -> str:
-    return "-" if bounds is None else f"{100 * bounds[0]:.1f} to {100 * bounds[1]:.1f}"
+def score_text(value: float | None, metric: str | None) -> str:
+    return f"{value:.3f}" if metric == "auc" and value is not None else percent(value)
+
+
+def interval(bounds: list[float] | None, metric: str | None = None) -> str:
+    return "-" if bounds is None else " to ".join(score_text(bound, metric).rstrip("%") for bound in bounds)
+
+
+def rate_text(scores: dict[str, Any], name: str) -> str:
+    return f"{percent(scores[name])} ({interval(scores['intervals'][name])})"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("es" if noun.endswith("s") else "s") * (count != 1)
+
+
+def sketch(text: str) -> str:
+    """An architecture in few letters, with what tells it from others first."""
+    architecture = Architecture.parse(text)
+    first, words = architecture.layers[0], []
+    if layer := architecture.backbone:
+        words += [layer.name, *(str(value) for value in list(vars(layer).values())[1 : len(fields(layer))])]
+    else:
+        words += ["-".join(str(own.filters) for own in architecture if isinstance(own, Conv))]
+        kinds = (type(own).__name__ for own in architecture if not isinstance(own, Conv | Resize | Softmax | Whiten))
+        words += [f"{count} {kind}" if count > 1 else kind for kind, count in Counter(kinds).items()]
+    return " ".join([f"{first.width}x{first.height}", *words] if isinstance(first, Resize) else words)
 
 
 def short_count(count: int) -> str:
@@ -42,7 +69,7 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
 
 
-_NAMES = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy", "f1": "macro F1", "auc": "AUC"}
+METRIC_NAMES = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy", "f1": "macro F1", "auc": "AUC"}
 
 
 WHY_NOT_TOP = (
@@ -59,18 +86,18 @@ class Headline(NamedTuple):
     baseline: float
 
     def shown(self, value: float) -> str:
-        return f"{value:.3f}" if self.metric == "auc" else percent(value)
+        return score_text(value, self.metric)
 
     @property
     def interval(self) -> str:
-        return " to ".join(map(self.shown, self.bounds)) if self.metric == "auc" else interval(self.bounds)
+        return interval(self.bounds, self.metric)
 
 
 def headline(scores: dict[str, Any], metric: str | None = None) -> Headline:
     """By default of the metric that was optimised. Format 1 didn't store that with the scores."""
     metric = metric or scores.get("metric", "accuracy")
     baseline = scores.get("baseline", scores["majority_baseline"])
-    return Headline(metric, _NAMES[metric], scores[metric], scores["intervals"][metric], baseline)
+    return Headline(metric, METRIC_NAMES[metric], scores[metric], scores["intervals"][metric], baseline)
 
 
 def caveats(scores: dict[str, Any]) -> list[str]:
@@ -83,13 +110,20 @@ def caveats(scores: dict[str, Any]) -> list[str]:
 
 
 def score_lines(title: str, scores: dict[str, Any]) -> list[tuple[str, str]]:
-    main = headline(scores)
-    others = [headline(scores, name) for name in _NAMES if name != main.metric and scores[name] is not None]
+    main, images = headline(scores), counted(scores["images"], "image")
+    others = [headline(scores, name) for name in METRIC_NAMES if name != main.metric and scores[name] is not None]
     lines = [
-        (title, f"{main.name} {main.shown(main.value)} (95% interval {main.interval}) on {scores['images']:,} images"),
+        (title, f"{main.name} {main.shown(main.value)} (95% interval {main.interval}) on {images}"),
         ("", ", ".join(f"{other.name} {other.shown(other.value)}" for other in others)),
         ("", f"always naming the largest class would score {main.shown(main.baseline)}"),
     ]
+    if scores.get("brier") is not None:
+        lines.append(
+            ("", f"Brier score {scores['brier']:.3f}, calibration error {percent(scores['calibration_error'])}")
+        )
+    for names in (("sensitivity", "specificity"), ("unsure", "accuracy_when_sure"), ("unfamiliar",)):
+        if rates := [f"{n.replace('_', ' ')} {rate_text(scores, n)}" for n in names if scores.get(n) is not None]:
+            lines.append(("", ", ".join(rates)))
     if groups := scores.get("groups"):
         whole = headline(groups)
         lines.append(
@@ -100,12 +134,30 @@ def score_lines(title: str, scores: dict[str, Any]) -> list[tuple[str, str]]:
     return lines + [("Warning", text) for text in caveats(scores)]
 
 
+def held_out(best: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The scores that say most about new images."""
+    named = {"Test": best["test"], "Cross-validation": best.get("cross_validation"), "Validation": best["validation"]}
+    return next((title, scores) for title, scores in named.items() if scores)
+
+
+def advice(best: dict[str, Any]) -> list[str]:
+    if not best["test"] or best.get("cross_validation"):
+        return []
+    low, high = headline(best["test"]).bounds
+    text = f"The interval is {100 * (high - low):.0f} points wide. --folds 5 tests on every image, which narrows it."
+    return [text] * (high - low > 0.1)
+
+
 def result_lines(best: dict[str, Any] | None) -> list[tuple[str, str]]:
     if not best:
         return []
-    scores = score_lines("Test", best["test"]) if best["test"] else score_lines("Validation", best["validation"])
-    if not best["test"]:
+    title, main = held_out(best)
+    folds = best.get("cross_validation")
+    scores = score_lines(f"{folds['folds']} folds", folds) if folds else []
+    scores += score_lines(title, main) if main is not folds else []
+    if title == "Validation":
         scores.append(("", "there is no test split, and these images chose the model, so expect less on new ones"))
+    scores += [("Advice", text) for text in advice(best)]
     scores += [("Warning", text) for text in best.get("caveats", ())]
     size = f"{short_count(best['params'])} parameters, {file_size(best)}, "
     size += f"{best['latency_ms']:.3g} ms an image on one thread"

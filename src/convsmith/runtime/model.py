@@ -5,13 +5,18 @@ from __future__ import annotations
 import json
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from convsmith.runtime.decision import UNFAMILIAR, UNSURE, Rule
+from convsmith.runtime.familiar import FAMILIAR, LEVELS, distributions_in, level_statistics
+from convsmith.runtime.heat import HEADS, activation_heat, occlusion_heat
 from convsmith.runtime.levels import Layout, conformed
 from convsmith.runtime.loading import in_parallel, load
 from convsmith.runtime.pixels import FORMAT_VERSION, MissingExtra, Unreadable
@@ -41,56 +46,132 @@ def latency_of(session: Any, image: np.ndarray, seconds: float = 0.2) -> float:
     return float(np.median(times))
 
 
+def with_outputs(model: bytes, names: Iterable[str]) -> bytes:
+    """Makes values inside an ONNX file outputs too. Joined protocol buffers merge, so each adds a graph's output."""
+
+    def field(number: int, content: bytes) -> bytes:
+        return bytes([number << 3 | 2, len(content)]) + content
+
+    return b"".join([model, *(field(7, field(12, field(1, name.encode()))) for name in names)])
+
+
+class Answer(NamedTuple):
+    probabilities: np.ndarray
+    label: str
+    flag: str  # empty, "unsure" or "unfamiliar"
+
+
 class Model:
     """An exported `model/` folder."""
 
     def __init__(self, folder: str | os.PathLike[str], threads: int = CORES) -> None:
-        self.folder = Path(folder)
+        self.folder, self._threads = Path(folder), threads
         self.about = json.loads((self.folder / "model.json").read_text("utf-8"))
         if self.about["format_version"] > FORMAT_VERSION:
             raise Unreadable(f"{folder} was written by a newer convsmith")
         self.classes: list[str] = self.about["classes"]
-        self.class_weights = np.array(self.about.get("class_weights", [1.0] * len(self.classes)))
+        self.rule = Rule.of(self.about)
+        self.class_weights = self.rule.class_weights
         self.layout = Layout(**self.about["preprocessing"])
-        self._session = open_session(self.folder / "model.onnx", threads)
         self.batch = int(np.clip(200_000 // (self.layout.height * self.layout.width), 1, 32))
+        self._familiar = self._arrays(FAMILIAR) if self.about.get("familiar") else {}
+        self._distributions = distributions_in(self._familiar)
+        self._features = sorted(self._distributions.keys() - {LEVELS})
+        self._sessions: dict[tuple[str, ...], Any] = {}
+        self._opening = threading.Lock()
+
+    def _arrays(self, name: str) -> dict[str, np.ndarray]:
+        with np.load(self.folder / name) as arrays:
+            return dict(arrays)
+
+    def session(self, *names: str) -> Any:
+        """ONNX Runtime's, whose outputs are the probabilities, and then these or else the features."""
+        names = names or tuple(self._features)
+        with self._opening:
+            if names not in self._sessions:
+                file = self.folder / "model.onnx"
+                model = with_outputs(file.read_bytes(), names) if names else file
+                self._sessions[names] = open_session(model, self._threads)
+        return self._sessions[names]
 
     def run(self, pixels: np.ndarray) -> np.ndarray:
         """Probabilities for a batch that is already in the model's layout."""
-        return np.asarray(self._session.run(None, {"images": np.asarray(pixels, np.float32)})[0])
+        return np.asarray(self.session().run(None, {"images": np.asarray(pixels, np.float32)})[0])
 
-    def run_rows(self, pixels: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """The same for any number of an array's rows, a batch at a time."""
-        return np.concatenate([self.run(pixels[part]) for part in np.array_split(rows, -(-len(rows) // self.batch))])
+    def judge(self, pixels: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """The same, and for each flag that the model has, which images get it."""
+        probabilities, *values = self.session().run(None, {"images": np.asarray(pixels, np.float32)})
+        flags = {UNSURE: self.rule.unsure(probabilities)} if "sure_from" in self.about.get("decision", ()) else {}
+        if self._familiar:
+            levels = level_statistics(pixels, float(np.mean(self.about["scaling"]["std"])))
+            means = (own.reshape(-1, len(pixels), own[0].size).mean(0) for own in values)  # over the mirrored views
+            seen = {LEVELS: levels, **dict(zip(self._features, means, strict=True))}
+            far = [own.distances(seen[name]) > own.limit for name, own in self._distributions.items()]
+            flags[UNFAMILIAR] = np.any([levels[:, 0] < self._familiar["least_contrast"], *far], 0)
+        return probabilities, flags
+
+    def judge_rows(self, pixels: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """For any number of an array's rows, a batch at a time."""
+        parts = (self.judge(pixels[part]) for part in np.array_split(rows, -(-len(rows) // self.batch)))
+        probabilities, flags = zip(*parts, strict=True)
+        return np.concatenate(probabilities), {name: np.concatenate([own[name] for own in flags]) for name in flags[0]}
 
     def latency(self) -> float:
         """Seconds for one image that is already decoded."""
         layout = self.layout
-        return latency_of(self._session, np.ones((1, layout.height, layout.width, layout.channels), np.float32), 2)
+        return latency_of(self.session(), np.ones((1, layout.height, layout.width, layout.channels), np.float32), 2)
 
     def label(self, probabilities: np.ndarray) -> str:
-        """The class that serves the model's metric. Under any but accuracy, a rare one needn't be the likeliest."""
-        return self.classes[int((probabilities * self.class_weights).argmax())]
+        """The class that serves the model's metric and its threshold. It needn't be the likeliest."""
+        return self.classes[int(self.rule.votes(probabilities).argmax())]
 
-    def each(self, images: Iterable[Any]) -> Iterator[np.ndarray | Unreadable]:
-        """For each image its probabilities, or why it can't be read."""
+    def prepared(self, source: Any) -> tuple[np.ndarray, tuple[int, int]]:
+        """An image in the model's layout, and its own height and width."""
         layout = self.layout
+        picture = load(source, (layout.height, layout.width), layout.crop, layout.format_version)
+        return conformed(picture.pixels, layout, picture.white), picture.size
+
+    def answers(self, images: Iterable[Any]) -> Iterator[Answer | Unreadable]:
+        """For each image its probabilities, label and flag, or why it can't be read."""
 
         def prepare(source: Any) -> np.ndarray | Unreadable:
             try:
-                picture = load(source, (layout.height, layout.width), layout.crop, layout.format_version)
-                return conformed(picture.pixels, layout, picture.white)
+                return self.prepared(source)[0]
             except Unreadable as error:
                 return error
 
+        def answered(batch: list[np.ndarray]) -> Iterator[Answer]:
+            probabilities, flags = self.judge(np.stack(batch))
+            for place, said in enumerate(self.rule.votes(probabilities).argmax(1).tolist()):
+                flag = next((name for name in (UNFAMILIAR, UNSURE) if name in flags and flags[name][place]), "")
+                yield Answer(probabilities[place], self.classes[said], flag)
+
         for part in in_parallel(prepare, images, self.batch):
-            good = [item for item in part if isinstance(item, np.ndarray)]
-            answers = iter(self.run(np.stack(good)) if good else ())
+            answers = answered([item for item in part if isinstance(item, np.ndarray)])
             yield from (item if isinstance(item, Unreadable) else next(answers) for item in part)
 
+    def each(self, images: Iterable[Any]) -> Iterator[np.ndarray | Unreadable]:
+        """For each image its probabilities, or why it can't be read."""
+        return (own if isinstance(own, Unreadable) else own.probabilities for own in self.answers(images))
 
-def main(paths: list[str]) -> int:
-    if not paths:
+    @cached_property
+    def _heads(self) -> dict[str, np.ndarray]:
+        return self._arrays(HEADS)
+
+    def heat(self, image: np.ndarray, said: int | None = None) -> tuple[str, np.ndarray]:
+        """For one image in the model's layout: its label or the class `said`, and the evidence for it at each pixel."""
+        maps = self.about.get("maps", ())
+        session = self.session(*(about["name"] for about in maps))
+        (probabilities,), *values = session.run(None, {"images": np.asarray(image[None], np.float32)})
+        said = int(self.rule.votes(probabilities).argmax()) if said is None else said
+        if not maps:
+            return self.classes[said], occlusion_heat(self.run, image, probabilities, said)
+        parts = [(about, own, self._heads[about["name"]]) for about, own in zip(maps, values, strict=True)]
+        return self.classes[said], activation_heat(parts, probabilities, said, (len(image), image.shape[1]))
+
+
+def main(arguments: list[str]) -> int:
+    if not (paths := [argument for argument in arguments if argument != "--flags"]):
         print(__doc__, file=sys.stderr)
         return 2
     if paths == ["--time"]:
@@ -98,12 +179,16 @@ def main(paths: list[str]) -> int:
         return 0
     model, status = Model(Path(__file__).parent), 0
     try:
-        for path, answer in zip(paths, model.each(paths), strict=True):
+        for path, answer in zip(paths, model.answers(paths), strict=True):
             if isinstance(answer, Unreadable):
                 print(f"{path}: {answer}", file=sys.stderr)
                 status = 2
+            elif "--flags" in arguments:
+                print(path, answer.label, answer.flag, sep="\t")
             else:
-                print(path, model.label(answer), sep="\t")
+                print(path, answer.label, sep="\t")
+                if answer.flag:
+                    print(f"{path}: {answer.flag}", file=sys.stderr)
     except MissingExtra as error:
         print(error, file=sys.stderr)
         return 2

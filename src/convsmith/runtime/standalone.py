@@ -11,10 +11,14 @@ _MODULES = (
     "files",
     "loading",
     "levels",
+    "decision",
+    "familiar",
+    "heat",
     "model",
 )  # each after those that it uses
 _HEAD = '''"""Predict with an exported convsmith model: `python model.py IMAGE...`, or `Model(folder)` from Python.
 
+With `--flags`, a third column says `unsure` or `unfamiliar`.
 `python model.py --time` measures its latency on this machine.
 
 Needs numpy, pillow and onnxruntime. A file that needs another library, such as DICOM, names it.

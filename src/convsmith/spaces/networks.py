@@ -35,12 +35,12 @@ class NetworkSpace(Space[Candidate]):
 class FixedSpace(NetworkSpace):
     """One given network."""
 
-    def __init__(self, problem: Problem, architecture: Architecture) -> None:
+    def __init__(self, problem: Problem, architecture: Architecture, frozen: bool = False) -> None:
         super().__init__(problem)
-        self._architecture = architecture
+        self._candidate = Candidate(architecture, (("unfreeze", 0.0),) if frozen and architecture.backbone else ())
 
     def design(self, choose: Choose) -> Candidate:
-        return Candidate(self._architecture)
+        return self._candidate
 
 
 def side_of(shape: Shape) -> int:

@@ -13,7 +13,14 @@ from convsmith import metrics
 from convsmith.core.architecture import Architecture
 from convsmith.core.layers import Local, Subnetwork
 from convsmith.core.recipe import Recipe
-from convsmith.core.work import Assignment, TrainingData, fewest_probe_images, head_fitting_macs, head_start_images
+from convsmith.core.work import (
+    Assignment,
+    ImageFeatures,
+    TrainingData,
+    fewest_probe_images,
+    head_fitting_macs,
+    head_start_images,
+)
 from convsmith.modules.network import Network
 from convsmith.modules.subnetwork import SubnetworkBackbone
 from convsmith.training import int8
@@ -39,8 +46,8 @@ def fit_probe(data: TrainingData, job: Assignment, deadline: float | None) -> Pr
     network, order = network_for(architecture, data), order_for(data, job)
     # A sub-network's weights were fitted to the data, so they go with the head.
     body = copy.deepcopy(network.state_dict()) if isinstance(architecture.backbone, Subnetwork) else {}
-    features = features_of(network, data, order, recipe, deadline, job.pass_share)
-    read, order = len(order), order[: len(features)]
+    read = len(order)
+    order, features = completed_features(network, data, order, recipe, job.known, deadline, job.pass_share)
 
     def fitted(features: Tensor) -> tuple[Head, np.ndarray]:
         head = fit_head(data, order, features, job.metric, recipe.balance, trial.fidelity.refit, _main(architecture))
@@ -130,6 +137,31 @@ def passes(
         yield body(images[indices].to(precision, memory_format=torch.channels_last))
 
 
+def completed_features(
+    network: Network,
+    data: TrainingData,
+    order: np.ndarray,
+    recipe: Recipe,
+    known: ImageFeatures | None,
+    deadline: float | None = None,
+    pass_share: float = 1.0,
+    view: Sequence[int] = (),
+) -> tuple[np.ndarray, Tensor]:
+    """Those that are known, and as many others as there is time for, with the part of `order` that they are of."""
+    if not known or not (have := np.isin(data.rows[order], known.rows)).any():
+        features = features_of(network, data, order, recipe, deadline, pass_share, view)
+        return order[: len(features)], features
+    features, by_row = torch.empty(len(order), known.features.shape[1]), known.rows.argsort()
+    places = by_row[known.rows[by_row].searchsorted(data.rows[order[have]])]
+    features[np.flatnonzero(have)] = torch.from_numpy(known.features[places]).float()
+    if len(missing := np.flatnonzero(~have)):
+        more = features_of(network, data, order[missing], recipe, deadline, pass_share, view, int(have.sum()))
+        features[missing[: len(more)]], have[missing[: len(more)]] = more.cpu(), True
+    val = data.folds[order] == 0
+    have[val] = np.logical_and.accumulate(have[val])  # a score is of the first validation images
+    return order[have], features[np.flatnonzero(have)].to(device())
+
+
 @torch.no_grad()
 def features_of(
     network: Network,
@@ -139,10 +171,11 @@ def features_of(
     deadline: float | None,
     pass_share: float = 1.0,
     view: Sequence[int] = (),
+    done: int = 0,
 ) -> Tensor:
-    """Of as many images as leave time to fit a head on them. A view lists the axes that it reverses."""
+    """Of as many images as leave time to fit a head on them and `done` others. A view lists the axes to reverse."""
     parts: list[Tensor] = []
-    body, classes, done, before = network.layers[:-1], data.problem.classes, 0, time.monotonic()
+    body, classes, before = network.layers[:-1], data.problem.classes, time.monotonic()
     speed = _FITTING_SPEED * torch.get_num_threads() * hardware().fitting_speed_up
     for part in passes(network, lambda x: body(x.flip(list(view)) if view else x), data, order, recipe, pass_share):
         parts.append(part.flatten(1).float())

@@ -4,8 +4,10 @@ import json
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache, partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -178,6 +180,7 @@ class Trainer:
                 return self.run(seconds and seconds - spent, pause_after - spent)
             if self.fidelity.refit and self.val_logits is None and now.share >= REFIT_FROM:
                 self.val_logits = self.score_validation()
+                self._keep_weights()
                 stream = self._batches()
             if spent > pause_after and now.share < 0.95:
                 return False
@@ -231,6 +234,9 @@ class Trainer:
         if not math.isfinite(loss):
             raise DivergedError(f"the loss is {loss} after {self.progress.step} steps")
         self.progress.curve.append((round(self.progress.step * self.batch / len(self.train), 3), round(loss, 4)))
+        if self.job.progress_path:
+            with suppress(OSError):  # another node has no such folder
+                Path(self.job.progress_path).write_text(json.dumps(self.progress.curve[-1]))
 
     def _hopeless(self) -> bool:
         """Halfway, is the loss still that of a network that ignores the images?"""
@@ -276,8 +282,15 @@ class Trainer:
             return False
         if (score := self._validation_score()) > now.best_score:
             now.best_score, now.best_epoch = score, epoch
-            self._best_weights = {name: tensor.clone() for name, tensor in self.network.state_dict().items()}
+            self._keep_weights()
         return epoch - now.best_epoch >= self.fidelity.patience
+
+    def _keep_weights(self) -> None:
+        self._best_weights = {name: tensor.clone() for name, tensor in self.network.state_dict().items()}
+
+    def unrefitted(self) -> bytes | None:
+        """The weights that `val_logits` are of."""
+        return to_bytes(self._best_weights) if self.val_logits is not None and self._best_weights else None
 
     def checkpoint(self) -> bytes:
         parts = {"network": self.network.state_dict(), "optimiser": self._optimiser.state(), "best": self._best_weights}

@@ -14,7 +14,16 @@ from convsmith import metrics
 from convsmith.core.architecture import Architecture
 from convsmith.core.recipe import Recipe
 from convsmith.core.trial import Result
-from convsmith.core.work import Assignment, DeviceError, Outcome, Teacher, TrainingData, useful_threads
+from convsmith.core.work import (
+    FAMILIAR_IMAGES,
+    Assignment,
+    DeviceError,
+    ImageFeatures,
+    Outcome,
+    Teacher,
+    TrainingData,
+    useful_threads,
+)
 from convsmith.families import FAMILIES
 from convsmith.families.local import Attended
 from convsmith.modules.network import to_bytes
@@ -28,6 +37,7 @@ from convsmith.training.trainer import Trainer
 
 _NO_MEMORY = re.compile("allocate memory|out of memory|ALLOC(ATION)?_FAILED")
 _SYMMETRY_IMAGES = 400
+_MOST_KEPT_VALUES, _WIDEST_FEATURES = 2**25, 8192
 
 
 def run_trial(data: TrainingData, job: Assignment) -> Outcome:
@@ -98,10 +108,26 @@ def _sets_record(result: Result, job: Assignment) -> bool:
 def _probe(data: TrainingData, job: Assignment, deadline: float | None) -> Outcome:
     began = time.monotonic()
     fit = fit_attention if job.trial.family == Attended.name else fit_probe
-    head, logits, indices, _, views_dropped = fit(data, job, deadline)
+    head, logits, indices, features, views_dropped = fit(data, job, deadline)
     result = replace(scored(logits, data.labels[: len(logits)], job), views_dropped=views_dropped)
-    result = replace(result, images=len(indices), images_per_second=len(indices) / (time.monotonic() - began))
-    return Outcome(result, logits, to_bytes(head) if _sets_record(result, job) else None)
+    speed = 0 if job.known else len(indices) * len(job.trial.test_time_flips) / (time.monotonic() - began)
+    result = replace(result, images=len(indices), images_per_second=speed)
+    weights = to_bytes(head) if _sets_record(result, job) else None
+    return Outcome(result, logits, weights, features=_packed(data, indices, features))
+
+
+def _packed(data: TrainingData, indices: np.ndarray, features: torch.Tensor) -> ImageFeatures:
+    kept = max(FAMILIAR_IMAGES, _MOST_KEPT_VALUES // features.shape[1])
+    return ImageFeatures(data.rows[indices[:kept]], features[:kept].clamp(-6e4, 6e4).half().cpu().numpy())
+
+
+def _sample_of_features(trainer: Trainer, images_trained: int) -> ImageFeatures | None:
+    """For telling unfamiliar images, at a small share of the training's cost. The least trained on come first."""
+    data, network = trainer.data, trainer.network
+    if network.layers[-1].in_features > _WIDEST_FEATURES:  # type: ignore[operator]
+        return None
+    indices = np.arange(min(len(data.rows), int(np.clip(images_trained / 20, FAMILIAR_IMAGES / 4, FAMILIAR_IMAGES))))
+    return _packed(data, indices, features_of(network, data, indices, trainer.recipe, None))
 
 
 def _train(data: TrainingData, job: Assignment, deadline: float | None) -> Outcome:
@@ -134,4 +160,7 @@ def _train(data: TrainingData, job: Assignment, deadline: float | None) -> Outco
             trainer.network, trainer.images, few, data.labels[few], logits[: len(few)], job.pass_share
         )
         result = replace(result, symmetries=found)
-    return Outcome(result, logits, to_bytes(trainer.network.state_dict()))
+    outcome = Outcome(result, logits, to_bytes(trainer.network.state_dict()))
+    if job.trial.stage != "finish":
+        return outcome
+    return replace(outcome, features=_sample_of_features(trainer, result.images), unrefitted=trainer.unrefitted())

@@ -1,0 +1,72 @@
+"""Rank the training and validation images by how likely their labels are to be wrong."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from convsmith import metrics
+from convsmith.core.trial import Fidelity, Trial
+from convsmith.engine.context import PlanningContext, candidate_of
+from convsmith.engine.dispatch import Dispatcher
+from convsmith.engine.jobs import Job
+from convsmith.engine.parameters import SUSPECTS_SHARE
+from convsmith.engine.sharing import shares_features
+from convsmith.store import SUSPECTS, write_atomically
+from convsmith.workers.tasks import Task, TaskError
+
+_UNTIMED_SECONDS = 300
+_MEMORISING_EPOCHS = 20  # a network that trained for longer may agree with every label
+
+
+@contextmanager
+def ranking_suspects(context: PlanningContext, dispatcher: Dispatcher, members: list[Trial]) -> Iterator[None]:
+    """From cross-validation that the search has done anyway, or else on a core that the export leaves idle."""
+    history, count = dispatcher.history, len(context.data.rows)
+    trials = [trial for trial in (*members, *history.leaders.values()) if history.has_weights(trial)]
+    trials.sort(key=lambda trial: -trial.merit)
+    if complete := [trial for trial in trials if trial.result.scored_on == count == len(history.logits(trial))]:
+        yield
+        _store(context, dispatcher, np.arange(count), history.logits(complete[0]))
+        return
+    budget = dispatcher.round.budget
+    idle = sum(map(context.costs.delivery, members)) * (context.workers > 1 or context.costs.machine.cards > 0)
+    seconds = min(SUSPECTS_SHARE * budget, max(idle, SUSPECTS_SHARE * budget / 3)) if budget else _UNTIMED_SECONDS
+    known = {trial.id: history.features(trial) for trial in trials if shares_features(trial)}
+
+    def fault(trial: Trial) -> tuple[float, bool]:
+        job = Job(context, "find", candidate_of(trial), Fidelity(1))
+        unread = count - (len(own.rows) if (own := known.get(trial.id)) else 0)
+        needed = unread / job.speed / (3 if job.family.iterative else 1)
+        memorised = trial.family == "local" or trial.result.images > _MEMORISING_EPOCHS * count
+        return max(needed / seconds, 1), memorised
+
+    source = min(trials, key=fault)
+    weights = history.store.trial_file(source.id, "weights").read_bytes()
+    arguments = context.data, source, weights, known.get(source.id), seconds
+    ranking = dispatcher.worker_pool.submit(
+        Task("convsmith.training.held_out:cross_validated", arguments, 60 + seconds)
+    )
+    yield
+    try:
+        _store(context, dispatcher, *dispatcher.wait_for(ranking, "export"))
+    except TaskError as error:
+        dispatcher.listener.note(f"Going on without suspects.csv: {error}")
+
+
+def suspicion(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each image the likeliest other class, and by how much it leads the label: from 0 to 1, with a tie at 0.5."""
+    probabilities = metrics.softmax(metrics.inverse_temperature(logits, labels) * logits.astype(np.float64))
+    own = probabilities[np.arange(len(labels)), labels]
+    probabilities[np.arange(len(labels)), labels] = -1
+    return probabilities.argmax(1), (1 + probabilities.max(1) - own) / 2
+
+
+def _store(context: PlanningContext, dispatcher: Dispatcher, indices: np.ndarray, logits: np.ndarray) -> None:
+    suggested, scores = suspicion(logits, context.data.labels[indices])
+    order = (-scores).argsort(kind="stable")
+    np.savez(
+        buffer := io.BytesIO(), rows=context.data.rows[indices][order], suggested=suggested[order], scores=scores[order]
+    )
+    write_atomically(dispatcher.history.store.folder / SUSPECTS, buffer.getvalue())

@@ -1,0 +1,52 @@
+"""Whether an image is like those that a model was trained on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+FAMILIAR = "familiar.npz"
+LEVELS = "levels"  # the name of the distribution that needs no network
+_SAMPLED_SIDE = 24
+
+
+class Distribution(NamedTuple):
+    """A Gaussian with a few principal axes, and one variance for all other directions."""
+
+    centre: np.ndarray
+    spread: np.ndarray
+    axes: np.ndarray  # features x axes, orthonormal
+    variances: np.ndarray  # along each axis, and last in any other direction
+    limit: np.ndarray  # the distance beyond which an image is unfamiliar
+
+    def distances(self, features: np.ndarray) -> np.ndarray:
+        """Mahalanobis's."""
+        standard = (features.reshape(len(features), -1) - self.centre) / self.spread
+        along = np.square(standard @ self.axes)
+        across = np.maximum(np.square(standard).sum(1) - along.sum(1), 0)
+        return np.sqrt((along / self.variances[:-1]).sum(1) + across / self.variances[-1])  # type: ignore[no-any-return]
+
+
+def features_name(member: int) -> str:
+    return f"features{member}"
+
+
+def distributions_in(arrays: Mapping[str, np.ndarray]) -> dict[str, Distribution]:
+    names = {key.partition(":")[0] for key in arrays if ":" in key}
+    return {name: Distribution(*(arrays[f"{name}:{field}"] for field in Distribution._fields)) for name in names}
+
+
+def level_statistics(pixels: np.ndarray, std: float) -> np.ndarray:
+    """For NHWC images: the logs of contrast, sharpness and colourfulness, and each channel's mean.
+
+    A network learns to ignore much of this, and it is what changes with a wrong camera or a blank frame.
+    """
+    down, across = (max(1, side // _SAMPLED_SIDE) for side in pixels.shape[1:3])
+    sample = np.asarray(pixels[:, ::down, ::across], np.float32) / std
+    beside = np.asarray(pixels[:, ::down, 1::across], np.float32) / std
+    means, grey = sample.mean((1, 2)), sample.mean(3, keepdims=True)
+    steps = np.abs(beside - sample[:, :, : beside.shape[2]]).sum((1, 2, 3)) / sample[0].size
+    sizes = [np.abs(sample - means[:, None, None]).mean((1, 2, 3)), steps, np.abs(sample - grey).mean((1, 2, 3))]
+    return np.hstack([np.log(np.transpose(sizes) + 0.005), means])
