@@ -65,7 +65,7 @@ class World:
 
 def _tracing_seconds(text):
     architecture = Architecture.parse(text)
-    return 0.33 * architecture.backbone.depth if architecture.is_transformer else 2.1 if architecture.backbone else 0.8
+    return 0.08 * architecture.backbone.depth if architecture.is_transformer else 0.8 if architecture.backbone else 0.3
 
 
 @cache
@@ -225,7 +225,7 @@ class Simulation:
             task.arguments[2].touch()
             noise = self.rng.normal(0, self.world.int8_noise, (20, self.data.problem.classes))
             small = Footprint(self.written / INT8_SPEED_UP, 10_000 + self.params, int8=True)
-            return 0.7 + slowness * (0.3 + self.params * 4e-8) + 6 * self.written, (small, noise)
+            return 0.7 + slowness * (0.3 + self.params * 1.2e-8) + 6 * self.written, (small, noise)
         if name == "write_model":
             trials = [member.trial for member in task.arguments[1]]
             task.arguments[3].mkdir()
@@ -234,8 +234,8 @@ class Simulation:
             self.params = sum(trial.params for trial in trials)
             self.written = sum(self.latency(t.architecture) * len(t.test_time_flips) for t in trials)
             self.written *= self.world.written_slowdown
-            tracing = sum(_tracing_seconds(t.architecture) + t.params * 6.5e-8 for t in trials)
-            seconds = slowness * (1.5 + tracing) * self._quirk("export", spread=0.1) + 6 * self.written
+            tracing = sum(_tracing_seconds(t.architecture) + t.params * 3e-8 for t in trials)
+            seconds = slowness * (0.6 + tracing) * self._quirk("export", spread=0.1) + 6 * self.written
             return seconds, Footprint(self.written * self._load, 5000 + 4 * self.params)
         seconds, outcome = self._train(task.arguments[1], len(self.running) if self.world.card else 1)
         if name == "teach":
@@ -301,7 +301,7 @@ class Simulation:
             with opening.opened(store, config, current, lambda: self.now, listener, lambda: dataset) as session:
                 session.search(None, strategy_named(config.strategy))
                 session.deliver()
-            self.now += 1.5 * self.machine.python_slowness  # for the report
+            self.now += 1 + 0.8 * self.machine.python_slowness  # for the report
             return SimpleNamespace(
                 **store.get("delivered"),
                 notes=notes,

@@ -136,17 +136,17 @@ def test_a_second_fit_keeps_the_first_run(tmp_path):
     assert estimator.run_.folder.name == "run-2" and convsmith.load(tmp_path / "run").predict(images[:2]) == ["0", "1"]
 
 
-@pytest.mark.parametrize("backbone", ["mobilenetv3,3", "convnext_atto,2", "dinov2_small,6"])
+@pytest.mark.parametrize(
+    "backbone", ["Pretrained(mobilenetv3,3)", "Local(convnext_atto,2,2,attention)", "Local(dinov2_small,9,2,moments)"]
+)
 def test_backbones_export_to_one_file_that_opencv_runs(tmp_path, backbone):
     images, labels = labelled(5)
-    trial = trial_of(
-        f"Resize(56,56) Pretrained({backbone}) Softmax(2)", Fidelity(1, test_time_augmentation=True), mirror=True
-    )
+    trial = trial_of(f"Resize(56,56) {backbone} Softmax(2)", Fidelity(1, test_time_augmentation=True), mirror=True)
     about = {"classes": ["0", "1"], "preprocessing": vars(runtime.Layout(12, 12, 3))}
     write_model(
         training_data_of(tmp_path / "data", images, labels), [Member(trial, None, 30.0)], about, tmp_path / "model"
     )
-    assert len(list((tmp_path / "model").iterdir())) == 4 and onnx.load(tmp_path / "model/model.onnx").ir_version == 8
+    assert len(list((tmp_path / "model").iterdir())) == 5 and onnx.load(tmp_path / "model/model.onnx").ir_version == 8
     network = cv2.dnn.readNetFromONNX(str(tmp_path / "model/model.onnx"))
     network.setInput(images[:3].astype(np.float32))
     np.testing.assert_allclose(network.forward(), runtime.Model(tmp_path / "model").run(images[:3]), atol=1e-3)

@@ -22,6 +22,7 @@ from convsmith.engine.footprints import Footprints
 from convsmith.export.latency import quietest
 from convsmith.export.onnx_file import write_onnx
 from convsmith.export.quantising import quantise
+from convsmith.export.taps import Tapped
 from convsmith.modules.network import Network
 from convsmith.modules.predictor import Predictor
 from convsmith.runtime.model import open_session
@@ -94,7 +95,7 @@ def test_a_mobilenets_weights_alone_shrink_to_the_estimated_size_and_change_litt
     predictor = Predictor(data.problem, [module], {"members": [{"scale": 1.0, "views": [[]]}]}).eval()
     images = np.load(data.path).astype(np.float32)
     module.layers[0].fold()
-    write_onnx(predictor, images[:2], exact)
+    write_onnx(Tapped(predictor).eval(), images[:2], exact)
     quantise(exact, small, images, network.int8_method)
     before, after = (open_session(file, 1).run(None, {"images": images})[0] for file in (exact, small))
     assert 0 < np.abs(after - before).max() < 0.01
@@ -116,7 +117,7 @@ def test_int8_keeps_the_fine_detail_that_whitening_brings_out(tmp_path):
     network.layers[0].weight.copy_(200 * (filters := torch.randn(8, 1, 2, 2)).sub_(filters.mean((2, 3), True)))
     network.layers[0].bias.zero_()
     predictor = Predictor(problem, [network], {"members": [{"scale": 1.0, "views": [[]]}]}).eval()
-    write_onnx(predictor, images[:2], exact := tmp_path / "exact.onnx")
+    write_onnx(Tapped(predictor).eval(), images[:2], exact := tmp_path / "exact.onnx")
     quantise(exact, small := tmp_path / "small.onnx", images, "static")
     before, after = (open_session(file, 1).run(None, {"images": images})[0][:, 0] for file in (exact, small))
     assert np.corrcoef(before, after)[0, 1] > 0.97

@@ -84,9 +84,9 @@ class Costs:
         if not self.exports:
             speed = self.images_per_second(trial, architecture) * (3 if FAMILIES[trial.family].iterative else 1)
             return self.loading(trial, architecture) + self.test_images * len(trial.test_time_flips) / speed
-        tracing = 0.3 + 0.04 * len(list(architecture))
+        tracing = 0.15 + 0.02 * len(list(architecture))
         if layer := architecture.backbone:
-            tracing += 0.28 * layer.depth if architecture.is_transformer else 1.8 * layer.share
+            tracing += 0.07 * layer.depth if architecture.is_transformer else 0.7 * layer.share
         views, machine = len(trial.test_time_flips), self.machine
         latency = self.footprints.latency(architecture, views=views)
         testing = latency * self.test_images / self.cores
@@ -94,15 +94,16 @@ class Costs:
             on_card = self.test_images * views * trial.macs / (_FLOAT32_SHARE * machine.inference_macs)
             testing = min(testing, SLOW_TEST_SECONDS + self.loading(trial, architecture) + on_card + 4 * latency)
         if trial.int8 or self.worth_quantising(architecture):  # it may yet be refused, so the slower way counts
-            quantising = 0.7 + machine.python_slowness * (0.3 + trial.params * 4e-8) + 6 * latency
+            own = trial.params * 1.2e-8 if architecture.is_transformer else 0.5 + trial.params * 4e-8
+            quantising = 0.9 + machine.python_slowness * own + 6 * latency
             in_int8 = self.footprints.latency(architecture, True, views) * self.test_images / self.cores
             testing = max(testing, quantising + in_int8)
-        return machine.python_slowness * (tracing + trial.params * 6.5e-8) + 6 * latency + testing
+        return machine.python_slowness * (tracing + trial.params * 3e-8) + 6 * latency + testing
 
     @property
     def closing(self) -> float:
         """The seconds that delivery and the report take whatever the model."""
-        return (3.5 + 5e-7 * self.scored_values if self.exports else 0.2) * self.machine.python_slowness
+        return 1.5 + (1.4 + 5e-7 * self.scored_values) * self.machine.python_slowness if self.exports else 0.2
 
 
 def _groups(trial: Trial, architecture: Architecture) -> list[Hashable]:

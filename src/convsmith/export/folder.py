@@ -52,9 +52,9 @@ def write_model(data: TrainingData, members: list[Member], about: dict[str, Any]
     predictor = Predictor(problem, [_trained(member, problem) for member in members], about).eval()
     slow = sum(member.trial.macs for member in members) > _SLOW_MACS
     sample = np.load(data.path, mmap_mode="r")[data.rows[np.arange(3) % len(data.rows)]].astype(np.float32)
-    checked, tapped = sample[: 1 if slow else None], Tapped(predictor).eval()
+    sample, tapped = sample[: 2 if slow else None], Tapped(predictor).eval()
     with torch.no_grad():
-        outputs = tapped(torch.from_numpy(checked))
+        outputs = tapped(torch.from_numpy(sample[-1:] if slow else sample))
     about["maps"], heads = tapped.maps(outputs, [member.scale for member in members])
     np.savez(folder / HEADS, **heads)
     (folder / "model.json").write_text(json.dumps(about, indent=1, ensure_ascii=False), "utf-8")
@@ -62,10 +62,10 @@ def write_model(data: TrainingData, members: list[Member], about: dict[str, Any]
     for module in list(predictor.modules()):
         if isinstance(module, SubnetworkBackbone):
             module.fold()  # or the exporter would trace each norm, only to fold it itself
-    write_onnx(tapped, sample[:2], folder / "model.onnx")
+    write_onnx(tapped, sample[:1], folder / "model.onnx")
     del predictor, tapped
-    session = open_session(folder / "model.onnx", threads=1)
-    if not (gap := np.abs(session.run(None, {"images": checked})[0] - outputs[0].numpy()).max()) <= TOLERANCE:
+    session, expected = open_session(folder / "model.onnx", threads=1), outputs[0].numpy()
+    if not (gap := np.abs(session.run(None, {"images": sample})[0][-len(expected) :] - expected).max()) <= TOLERANCE:
         raise RuntimeError(f"the ONNX file's probabilities differ from PyTorch's by {gap:.2g}")
     return Footprint(time_sessions([session], problem)[0], (folder / "model.onnx").stat().st_size)
 

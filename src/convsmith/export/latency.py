@@ -2,7 +2,6 @@
 
 import math
 import time
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +13,7 @@ import torch
 from convsmith.core.architecture import Architecture
 from convsmith.core.layers import Shape
 from convsmith.core.work import Problem
-from convsmith.export.onnx_file import OPSET
+from convsmith.export.onnx_file import traced
 from convsmith.export.quantising import quantise
 from convsmith.modules.network import Network
 from convsmith.modules.predictor import Predictor
@@ -58,17 +57,16 @@ def quietest(times: np.ndarray) -> list[float]:
 
 
 def write_untrained(text: str, problem: Problem, exact: Path, small: Path | None) -> None:
-    """In float32 and perhaps int8, to be timed. TorchScript's exporter takes a tenth as long as the real one."""
+    """In float32 and perhaps int8, to be timed."""
     architecture = Architecture.parse(text)
     problem = problem.for_input(architecture.input_shape(problem.shape))
     images = _noise_images(problem)
     network = Network(architecture, problem, load_pretrained=False)
     predictor = Predictor(problem, [network], {"members": [{"scale": 1.0, "views": [[]]}]}).eval()
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+    with torch.no_grad():
         for weight in network.parameters():  # as after training, no two are equal, so none are merged
             weight.add_(torch.rand_like(weight), alpha=1e-3)
-        example = (torch.from_numpy(images),)
-        torch.onnx.export(predictor, example, exact, input_names=["images"], opset_version=OPSET, dynamo=False)
+    exact.write_bytes(traced(predictor, images, any_batch=False))
     if small:
         quantise(exact, small, images, architecture.int8_method)
 

@@ -1,4 +1,4 @@
-"""An ONNX file in int8, by ONNX Runtime's quantiser."""
+"""An ONNX file in int8."""
 
 import logging
 from collections.abc import Iterator
@@ -11,25 +11,22 @@ from onnx import helper, numpy_helper
 
 # With full 8-bit weights, processors without VNNI overflow, and so give other answers.
 _WEIGHTS = {"per_channel": True, "reduce_range": True}
+_TOP_WEIGHT = 63
 _SMALLEST_MATRIX = 128  # a side; those of the resizing are smaller
 
 
 def quantise(source: Path, target: Path, images: np.ndarray, method: str) -> None:
-    """A CNN's ranges are fixed from the images. A transformer's vary too much, so they follow each token."""
-    from onnxruntime import quantization
-
-    logging.getLogger().setLevel(logging.ERROR)
+    """ONNX Runtime's quantiser fixes a CNN's ranges from the images. A transformer's vary too much for that."""
     model = onnx.load(source)
     del model.graph.value_info[:]  # some releases of the quantiser transpose a weight, and trip over its old shape
     if method == "weights":
         _shrink_weights(model.graph)
     elif method == "tokens":
-        large = {t.name for t in model.graph.initializer if len(t.dims) == 2 and min(t.dims) >= _SMALLEST_MATRIX}
-        nodes = [node.name for node in model.graph.node if node.op_type == "MatMul" and node.input[1] in large]
-        quantization.quantize_dynamic(model, target, ["MatMul"], nodes_to_quantize=nodes, **_WEIGHTS)
-        model = onnx.load(target)
-        _scale_each_token(model.graph)
+        _multiply_in_int8(model.graph)
     else:
+        from onnxruntime import quantization
+
+        logging.getLogger().setLevel(logging.ERROR)
         quantization.quantize_static(
             model,
             target,
@@ -87,34 +84,39 @@ def _outside_the_network(graph: Any) -> list[str]:
     return [node.name for node in (*graph.node[: layers[0] + 1], *graph.node[layers[-1] + 1 :])]
 
 
-def _scale_each_token(graph: Any) -> None:
-    """The quantiser takes one range for the whole batch, so an image's answer would depend on those beside it."""
+def _multiply_in_int8(graph: Any) -> None:
+    """As ONNX Runtime's dynamic quantiser would, but with a scale for each token. Its one scale for the whole batch
+    would make an image's answer depend on those beside it.
+    """
     constants = {"last": np.array([-1]), "step": np.float32(1 / 127), "tiny": np.float32(1e-12), "one": np.float32(1)}
     graph.initializer.extend(numpy_helper.from_array(np.asarray(v), f"int8.{k}") for k, v in constants.items())
     graph.initializer.append(numpy_helper.from_array(np.array(128, np.uint8), "int8.zero"))
-    nodes, scales = [], {}  # for each value, the scales of the tokens that it came from
+    large = {t.name: t for t in graph.initializer if len(t.dims) == 2 and min(t.dims) >= _SMALLEST_MATRIX}
     for node in graph.node:
-        if node.op_type == "DynamicQuantizeLinear":
-            (x,), (levels, scale, zero) = node.input, node.output
-            scales[levels] = f"{x}.scale"
-            nodes += [
-                helper.make_node("Abs", [x], [f"{x}.abs"]),
-                helper.make_node("ReduceMax", [f"{x}.abs", "int8.last"], [f"{x}.top"]),
-                helper.make_node("Mul", [f"{x}.top", "int8.step"], [f"{x}.step"]),
-                helper.make_node("Add", [f"{x}.step", "int8.tiny"], [scales[levels]]),
-                helper.make_node("Div", [x, scales[levels]], [f"{x}.scaled"]),
-                helper.make_node("QuantizeLinear", [f"{x}.scaled", "int8.one", "int8.zero"], [levels]),
-                helper.make_node("Identity", ["int8.one"], [scale]),
-                helper.make_node("Identity", ["int8.zero"], [zero]),
-            ]
+        for name in node.input[:1] if node.op_type == "MatMul" else node.input:
+            large.pop(name, None)
+    for name, tensor in large.items():
+        weights = numpy_helper.to_array(tensor)
+        steps = np.abs(weights).max(0).clip(1e-30) / np.float32(_TOP_WEIGHT)
+        tensor.CopyFrom(numpy_helper.from_array(np.rint(weights / steps).astype(np.int8), name))
+        graph.initializer.append(numpy_helper.from_array(steps, f"{name}.steps"))
+    nodes = []
+    for node in graph.node:
+        if node.op_type != "MatMul" or node.input[1] not in large:
+            nodes.append(node)
             continue
-        nodes.append(node)
-        if node.input and (scale := scales.get(node.input[0])):
-            (out,) = node.output
-            if node.op_type == "Mul":  # the last step of the integer product, which ONNX Runtime fuses with the others
-                node.output[0] = f"{out}.unscaled"
-                nodes.append(helper.make_node("Mul", [node.output[0], scale], [out]))
-            else:
-                scales[out] = scale
+        (x, name), (out,) = node.input, node.output
+        nodes += [
+            helper.make_node("Abs", [x], [f"{out}.abs"]),
+            helper.make_node("ReduceMax", [f"{out}.abs", "int8.last"], [f"{out}.top"]),
+            helper.make_node("Mul", [f"{out}.top", "int8.step"], [f"{out}.step"]),
+            helper.make_node("Add", [f"{out}.step", "int8.tiny"], [f"{out}.scale"]),
+            helper.make_node("Div", [x, f"{out}.scale"], [f"{out}.scaled"]),
+            helper.make_node("QuantizeLinear", [f"{out}.scaled", "int8.one", "int8.zero"], [f"{out}.levels"]),
+            helper.make_node("MatMulInteger", [f"{out}.levels", name, "int8.zero"], [f"{out}.sums"]),
+            helper.make_node("Cast", [f"{out}.sums"], [f"{out}.wide"], to=onnx.TensorProto.FLOAT),
+            helper.make_node("Mul", [f"{out}.wide", f"{name}.steps"], [f"{out}.unscaled"]),
+            helper.make_node("Mul", [f"{out}.unscaled", f"{out}.scale"], [out]),
+        ]
     del graph.node[:]
     graph.node.extend(nodes)

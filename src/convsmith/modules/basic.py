@@ -21,6 +21,11 @@ def per_channel(images: Tensor, gain: Tensor, offset: Tensor) -> Tensor:
     return torch.addcmul(offset, images, gain)
 
 
+def sides_of(batch: Tensor) -> list[int]:
+    """All but the batch's, as plain numbers. The exporter would otherwise write nodes that compute them."""
+    return [int(side) for side in batch.shape[1:]]
+
+
 def same_padding(shape: Shape, kernel: int, stride: int) -> list[tuple[int, int]]:
     """Before and after, for height and width. The odd pixel goes after."""
     totals = (max((-(-side // stride) - 1) * stride + kernel - side, 0) for side in shape[1:])

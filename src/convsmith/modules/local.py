@@ -10,6 +10,7 @@ from convsmith.core.backbones import BACKBONES
 from convsmith.core.layers import Local, Shape
 from convsmith.core.work import Problem
 from convsmith.modules.backbone import Inheriting, body_of, maps_of
+from convsmith.modules.basic import sides_of
 from convsmith.modules.pooling import Attention, Pooling
 
 
@@ -48,18 +49,21 @@ class LocalBackbone(Inheriting):
         if not self.is_transformer:
             *finer, last = maps
             pooled = (F.avg_pool2d(own, 2 ** (len(finer) - place), ceil_mode=True) for place, own in enumerate(finer))
-            maps = [*(own[:, :, : last.shape[2], : last.shape[3]] for own in pooled), last]
+            _, height, width = sides_of(last)
+            maps = [*(own[:, :, :height, :width] for own in pooled), last]
         return self._whole(torch.cat(maps, 2 if self.is_transformer else 1))
 
     def _maps(self, images: Tensor) -> tuple[list[Tensor], Tensor | None]:
         """For each tile. Also the last class token, if there is one."""
         x, (rows, columns) = self.rescaled(images), self._tiles
         if rows * columns > 1:
-            x = x.unflatten(3, (columns, -1)).unflatten(2, (rows, -1)).permute(0, 2, 4, 1, 3, 5).flatten(0, 2)
+            channels, height, width = sides_of(x)
+            x = x.reshape(-1, channels, rows, height // rows, columns, width // columns).permute(0, 2, 4, 1, 3, 5)
+            x = x.reshape(-1, channels, height // rows, width // columns)
         if not self.is_transformer:
             maps = maps_of(self.body, x)
             for pooling, own in zip(reversed(self.poolings), reversed(maps), strict=False):
-                pooling.grid = own.shape[2:]  # type: ignore[assignment]  # CNNs differ in how they round
+                pooling.grid = sides_of(own)[1:]  # type: ignore[assignment]  # CNNs differ in how they round
             return maps, None
         tokens = _tokens_at(self.body, x, self._depths)
         return [own[:, self.body.num_prefix_tokens :] for own in tokens], tokens[-1][:, 0] if self._has_token else None
@@ -67,7 +71,8 @@ class LocalBackbone(Inheriting):
     def _whole(self, maps: Tensor) -> Tensor:
         """All the places of an image's tiles in one row."""
         places = maps if maps.ndim == 3 else maps.flatten(2).transpose(1, 2)
-        return places.reshape(-1, self._tiles[0] * self._tiles[1] * places.shape[1], places.shape[2])
+        count, channels = sides_of(places)
+        return places.reshape(-1, self._tiles[0] * self._tiles[1] * count, channels)
 
 
 def _tokens_at(body: Any, images: Tensor, depths: tuple[int, ...]) -> list[Tensor]:

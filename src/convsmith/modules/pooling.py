@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from convsmith.core.layers import ATTENTION_HEADS, ATTENTION_UNITS
+from convsmith.modules.basic import sides_of
 
 
 class Pooling(nn.Module):
@@ -30,7 +31,7 @@ def pooled(maps: Tensor, kind: str) -> Tensor:
     """As a 1x1 map. `moments` gives each channel's mean, and then its standard deviation."""
     places = (2, 3) if maps.ndim == 4 else (1,)
     if kind == "max":
-        out = F.max_pool2d(maps, maps.shape[2:]) if maps.ndim == 4 else maps.amax(1, keepdim=True)
+        out = F.max_pool2d(maps, sides_of(maps)[1:]) if maps.ndim == 4 else maps.amax(1, keepdim=True)
     else:
         out = maps.mean(places, keepdim=True)
     if kind == "moments":
@@ -53,9 +54,10 @@ class Attention(nn.Module):
         self.query = nn.Parameter(torch.empty(heads, ATTENTION_UNITS).uniform_(-bound, bound))
 
     def forward(self, places: Tensor) -> Tensor:
-        hidden = self.hidden(places).relu().unflatten(2, (self.heads, -1))
+        count = sides_of(places)[0]
+        hidden = self.hidden(places).relu().reshape(-1, count, self.heads, ATTENTION_UNITS)
         weights = (hidden * self.query).sum(3, keepdim=True).softmax(1)
-        return (hidden * (weights * places.shape[1])).flatten(2)  # type: ignore[no-any-return]
+        return (hidden * (weights * count)).reshape(-1, count, self.hidden.out_features)  # type: ignore[no-any-return]
 
     def summed(self, places: Tensor) -> Tensor:
         """N x heads x units, by products that needn't write the weighted places."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from convsmith.core.work import Problem
-from convsmith.modules.basic import per_channel
+from convsmith.modules.basic import per_channel, sides_of
 from convsmith.modules.network import Network
 
 
@@ -37,7 +37,7 @@ def averaged(network: Network, images: Tensor, views: Sequence[Sequence[int]]) -
     if len(views) == 1:
         return network.classify(reduce(_reversed, views[0], images))
     logits = network.classify(torch.cat([reduce(_reversed, axes, images) for axes in views]))
-    return logits.unflatten(0, (len(views), -1)).mean(0)
+    return logits.reshape(len(views), -1, *sides_of(logits)).mean(0)
 
 
 class Predictor(nn.Module):
