@@ -27,7 +27,7 @@ from convsmith import metrics
 from convsmith.core.architecture import Architecture
 from convsmith.core.backbones import DEFAULTS
 from convsmith.core.config import Config
-from convsmith.core.layers import Softmax
+from convsmith.core.layers import Pretrained, Softmax
 from convsmith.core.trial import Fidelity, Trial
 from convsmith.core.work import Assignment
 from convsmith.data.audit import IMBALANCE
@@ -150,7 +150,9 @@ def jobs_of(work, name):
     others += [space.complete({}, Random(seed)).candidate.architecture for seed in range(6)]
 
     def pretrained(backbone, depth, side):
-        return str(Architecture((*backbone_layers(problem.shape, backbone, depth, side), Softmax(problem.classes))))
+        return str(
+            Architecture((*backbone_layers(problem.shape, Pretrained(backbone, depth), side), Softmax(problem.classes)))
+        )
 
     jobs = [Job(name, "scratch", str(first), min(150_000, MOST_EPOCHS["scratch"] * train), None)]
     for backbone in DEFAULTS.values():

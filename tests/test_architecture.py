@@ -5,7 +5,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from convsmith import Architecture, InputError
 from convsmith.core.backbones import BACKBONES, DEFAULTS
-from convsmith.core.layers import Shape
+from convsmith.core.layers import Pretrained, Shape
 from convsmith.core.work import Problem
 from convsmith.modules.basic import Resizing, SameConv, Whitening, same_pool
 from convsmith.modules.network import Network
@@ -72,7 +72,7 @@ def test_wrong_text_is_refused_with_its_cause(text, words):
 def test_backbone_table_matches_timm(name, channels):
     shape = Shape(channels, 20, 20)
     for depth in list(BACKBONES[name].cuts)[: 1 if name == "dinov2_base" else None]:
-        layers = backbone_layers(shape, name, depth, 112 if BACKBONES[name].patch else 224)
+        layers = backbone_layers(shape, Pretrained(name, depth), 112 if BACKBONES[name].patch else 224)
         architecture = Architecture((*layers, *Architecture.parse("Softmax(10)").layers))
         params, macs = counted(architecture, shape)
         assert architecture.cost(shape).params == params

@@ -58,11 +58,15 @@ def test_a_large_report_is_whole_and_readable(run, browser, tmp_path, width):
     page, noticed = opened(browser, report := run.report(), tmp_path, width)
     page.screenshot(path=tmp_path / "report.png", full_page=True)
     assert noticed == [] and report.stat().st_size < 5e6
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * (7 + 24)
+    plots, heat_maps, mistakes, suspects = 7, 8, 24, 12
+    loaded = page.evaluate("[...document.images].map(image => image.naturalWidth > 0)")
+    assert loaded == [True] * (plots + heat_maps + mistakes + suspects)
+    headings = page.locator("h2").all_inner_texts()
+    assert headings == ["Errors on the test split", "The data", "The model", "The search", "Methods"]
     assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert page.evaluate("document.documentElement.scrollHeight") < 11_000
+    assert page.evaluate("document.documentElement.scrollHeight") < 15_000
     answer = page.locator(".card").first
-    assert f"{100 * run.best['test']['accuracy']:.1f}%" in answer.inner_text() and answer.bounding_box()["y"] < 300
+    assert f"{100 * run.best['test']['accuracy']:.1f}%" in answer.inner_text() and answer.bounding_box()["y"] < 600
     assert page.title() == "convsmith report" and page.get_by_role("cell", name=MARKUP, exact=True).count() >= 2
     names = page.locator(".name").evaluate_all("cells => cells.map(cell => cell.offsetWidth)")
     assert max(names) < width - 200  # a long name leaves room for its figures

@@ -86,6 +86,9 @@ def test_the_test_score_is_the_exported_models_on_the_split_that_inspect_shows(r
 def test_a_moved_model_needs_neither_convsmith_nor_torch_and_agrees(root, tmp_path):
     model, rng = shutil.copytree(root / "run/model", tmp_path / "moved"), np.random.default_rng(1)
     assert sorted(path.name for path in model.iterdir()) == [
+        "README.md",
+        "familiar.npz",
+        "heads.npz",
         "model.json",
         "model.onnx",
         "model.py",
@@ -162,7 +165,7 @@ def test_the_report_is_one_file_in_which_names_stay_text(root):
 
 
 def test_the_reports_command_repeats_the_run():
-    from convsmith.report.analysis import repeat_command
+    from convsmith.report.repeating import repeat_command
 
     config = configure({"preset": "bayespaper", "trials": 9, "merge": ["a=b,c"], "recipe": {"rate": 0.01}})
     command, settings = repeat_command(config.stored(), "/data/my scans", False)

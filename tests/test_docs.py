@@ -48,6 +48,17 @@ def test_the_readmes_commands(workplace):
     assert len((workplace / "predictions.csv").read_text().splitlines()) == 41
 
 
+def test_the_two_jobs(workplace):
+    class_folders(workplace / "parts", {"sound": 15, "cracked": 15})
+    class_folders(workplace / "new-parts", {"today": 3}, seed=1)
+    class_folders(workplace / "scans", {"healthy": 12, "ill": 12})
+    for block in blocks(ROOT / "docs/decisions.md", "sh"):
+        for line in block.splitlines():
+            assert not app(shlex.split(line)[1:], standalone_mode=False), line
+    assert len(list(workplace.glob("heat-maps/*.png"))) == 3
+    assert len((workplace / "study/out_of_fold.csv").read_text().splitlines()) == 25
+
+
 def test_the_reference_lists_every_option_and_setting():
     reference = (ROOT / "docs/reference.md").read_text("utf-8")
     commands = typer.main.get_command(app).commands

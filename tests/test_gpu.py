@@ -17,7 +17,7 @@ from convsmith import InputError
 from convsmith.core.architecture import Architecture
 from convsmith.core.backbones import DEFAULTS
 from convsmith.core.config import Config
-from convsmith.core.layers import Shape, Softmax
+from convsmith.core.layers import Pretrained, Shape, Softmax
 from convsmith.core.recipe import SYMMETRIES
 from convsmith.core.trial import Fidelity, Result
 from convsmith.core.work import Assignment, DeviceError, Machine, Outcome, Teacher
@@ -312,7 +312,9 @@ def test_every_familys_step_runs_on_the_meta_device(use, data, monkeypatch, untr
     for kernel in ("_fused_adam_", "_fused_adamw_"):  # torch has neither for this device
         monkeypatch.setattr(torch, kernel, lambda *_, **__: None)
     if space in DEFAULTS:
-        layers = backbone_layers(data.problem.shape, space, min(DEFAULTS[space].cuts), DEFAULTS[space].sides[0])
+        layers = backbone_layers(
+            data.problem.shape, Pretrained(space, min(DEFAULTS[space].cuts)), DEFAULTS[space].sides[0]
+        )
         architecture, recipe = Architecture((*layers, Softmax(2))), {"optimiser": "adamw", "unfreeze": 0.5}
     elif space == "healed":
         monkeypatch.setattr("convsmith.training.trainer.start_head", lambda *_: None)  # no part of the step
@@ -332,8 +334,8 @@ def test_every_familys_step_runs_on_the_meta_device(use, data, monkeypatch, untr
 
 def test_a_cards_test_scores_count_only_if_the_onnx_file_agrees():
     truth, rows = np.random.default_rng(0).random((100, 2)), np.arange(20, 80)
-    model = SimpleNamespace(run_rows=lambda pixels, rows: pixels[rows])
+    model = SimpleNamespace(judge_rows=lambda pixels, rows: (pixels[rows], {}))
     close = truth[rows] + 1e-5
-    assert checked(close, model, truth, rows) is close
+    assert checked(close, model, truth, rows)[0] is close
     for refused in (None, close + 0.01, close * np.nan):
-        np.testing.assert_array_equal(checked(refused, model, truth, rows), truth[rows])
+        np.testing.assert_array_equal(checked(refused, model, truth, rows)[0], truth[rows])

@@ -127,10 +127,11 @@ def test_a_mark_that_only_the_larger_size_shows_is_found_and_the_model_takes_tha
         save(tmp_path / "data" / ("marked" if number % 2 else "sound") / f"{rng.bytes(5).hex()}.png", pixels)
     folder = local_backbone(tmp_path / "own", "mobilenetv3_small_050")
     options = {"backbone": str(folder), "pretrained": False, "guess_groups": "none", "workers": 1}
+    options["plan"] = {"ensemble": 1, "grow": False, "refit": False}
 
     class Attending(convsmith.NetworkSpace):
         def design(self, choose):
-            text = f"Resize(448,448) Local({self.problem.backbones[0].name},3,3,attention)"
+            text = f"Resize(448,448) Local({self.problem.backbones[0].name},4,3,attention)"
             return self.ending(Architecture.parse(text).layers, unfreeze=0.0)
 
     with pytest.MonkeyPatch.context() as patch:

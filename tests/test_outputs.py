@@ -56,7 +56,7 @@ def test_the_scores_of_a_workers_device_are_the_onnx_files(lopsided, tmp_path):
     np.save(tmp_path / "images.npy", images := overlapping(1)[0][..., None])
     rows = np.arange(3, 1500, 5)
     ours = probabilities_of(lopsided.model_folder, tmp_path / "images.npy", rows)
-    np.testing.assert_allclose(ours, runtime.Model(lopsided.model_folder).run_rows(images, rows), atol=1e-5)
+    np.testing.assert_allclose(ours, runtime.Model(lopsided.model_folder).judge_rows(images, rows)[0], atol=1e-5)
 
 
 def test_the_headline_is_the_metric_that_was_optimised(lopsided):

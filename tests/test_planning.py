@@ -33,7 +33,7 @@ from convsmith.families.base import Bounds
 from convsmith.families.scratch import widest
 from convsmith.spaces.networks import Candidate
 from convsmith.spaces.staged import ModernSpace, RecurrentSpace, ResidualSpace
-from convsmith.store import Store
+from convsmith.store import Store, write_atomically
 
 SHAPE = Shape(3, 32, 32)
 TWO_STAGES = "Conv(8,1) Conv(16,1) GlobalMax Softmax(2)"
@@ -159,6 +159,8 @@ def test_only_the_first_member_of_an_unchanged_network_starts_from_its_weights(t
     finisher = Finisher(standings_of(tmp_path, [(TWO_STAGES, 1, 500, 0.8)]), True)
     found = Candidate(Architecture.parse(TWO_STAGES))
     same, wider = finisher.job(found, 1, 60), finisher.job(Candidate(found.architecture.widened(2)), 1, 60)
+    assert finisher.member(same, 60, [], "").fidelity.warm_start is None  # as for a trial of the run that it updates
+    write_atomically(finisher.standings.history.store.trial_file(1, "weights"), b"")
     first = finisher.member(same, 60, [], "")
     others = finisher.member(same, 60, [first], ""), finisher.member(wider, 60, [], "")
     assert [member.fidelity.warm_start for member in (first, *others)] == [1, None, None]

@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from convsmith.core.architecture import Architecture
-from convsmith.core.backbones import TEACHERS
+from convsmith.core.backbones import BACKBONES, TEACHERS
+from convsmith.core.layers import Pretrained
 from convsmith.core.trial import Fidelity, Trial
 from convsmith.engine.context import PlanningContext, candidate_of
 from convsmith.engine.dispatch import Dispatcher
@@ -15,7 +16,7 @@ from convsmith.engine.parameters import LIVE_TEACHING, TEACHER_SHARE, WIDE_TEACH
 from convsmith.engine.standings import symmetries
 from convsmith.families import FAMILIES, family_of
 from convsmith.families.base import Bounds
-from convsmith.spaces.pretrained import PretrainedSpace
+from convsmith.spaces.pretrained import PretrainedSpace, backbone_layers
 from convsmith.store import TEACHER_FEATURES, TEACHER_WEIGHTS, write_atomically
 from convsmith.workers.tasks import Task, TaskError
 
@@ -27,7 +28,10 @@ _WIDENINGS = (3, 2, 1.5)
 def pretrained_teacher(context: PlanningContext, seconds: float) -> Trial | None:
     """The largest that can look at every image in its share of the seconds, or a small one that sees enough."""
     problem, images, seconds = context.data.problem, len(context.data.rows), TEACHER_SHARE * seconds
-    least = PretrainedSpace(problem, TEACHERS[:1]).complete({f"{TEACHERS[0]}.resolution": _LEAST_SIDE}).candidate
+    last_depth = Pretrained(TEACHERS[0], max(BACKBONES[TEACHERS[0]].cuts))  # the student learns only a few components
+    least = PretrainedSpace(problem, TEACHERS).ending(
+        backbone_layers(problem.shape, last_depth, _LEAST_SIDE), unfreeze=0.0
+    )
     ladder = family_of(least).ladder(least, Bounds(problem, images, context.backbones))
     sharp = [rung for rung in ladder if rung.architecture.input_shape(problem.shape).area >= 0.9 * _LEAST_SIDE**2]
     fidelity = context.among(1, Fidelity(2))

@@ -124,7 +124,7 @@ def _packed(data: TrainingData, indices: np.ndarray, features: torch.Tensor) -> 
 def _sample_of_features(trainer: Trainer, images_trained: int) -> ImageFeatures | None:
     """For telling unfamiliar images, at a small share of the training's cost. The least trained on come first."""
     data, network = trainer.data, trainer.network
-    if network.layers[-1].in_features > _WIDEST_FEATURES:  # type: ignore[operator]
+    if len(network.layers) == 1 or network.layers[-1].in_features > _WIDEST_FEATURES:  # type: ignore[operator]
         return None
     indices = np.arange(min(len(data.rows), int(np.clip(images_trained / 20, FAMILIAR_IMAGES / 4, FAMILIAR_IMAGES))))
     return _packed(data, indices, features_of(network, data, indices, trainer.recipe, None))
