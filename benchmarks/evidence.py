@@ -52,7 +52,7 @@ def sensitivity(folder):
 
 
 def unfamiliar(folder):
-    """The share that is flagged: of all of a model's own test images, of 100 of each other set's, and of blank frames."""
+    """The share flagged: of all of a model's own test images, of 100 of each other set's, and of blank frames."""
     shares = {}
     for name in KINDS:
         for seconds, options in ((SECONDS, ()), (30, ("--no-pretrained",))):

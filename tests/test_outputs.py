@@ -20,7 +20,7 @@ from convsmith.engine import history
 from convsmith.engine.context import PlanningContext
 from convsmith.engine.session import Session
 from convsmith.export.folder import write_model
-from convsmith.export.scoring import probabilities_of
+from convsmith.export.scoring import answers_for
 
 OPTIONS = QUICK | {"trials": 1, "progress": False}
 
@@ -55,8 +55,12 @@ def test_probabilities_follow_the_shares_while_the_label_serves_the_metric(lopsi
 def test_the_scores_of_a_workers_device_are_the_onnx_files(lopsided, tmp_path):
     np.save(tmp_path / "images.npy", images := overlapping(1)[0][..., None])
     rows = np.arange(3, 1500, 5)
-    ours = probabilities_of(lopsided.model_folder, tmp_path / "images.npy", rows)
-    np.testing.assert_allclose(ours, runtime.Model(lopsided.model_folder).judge_rows(images, rows)[0], atol=1e-5)
+    ours, flags = answers_for(lopsided.model_folder, tmp_path / "images.npy", rows)
+    expected, expected_flags = runtime.Model(lopsided.model_folder).judge_rows(images, rows)
+    np.testing.assert_allclose(ours, expected, atol=1e-5)
+    assert (flags["unfamiliar"] == expected_flags["unfamiliar"]).all()
+    with pytest.raises(convsmith.InputError, match="--device tpu"):
+        convsmith.load(lopsided.folder, device="tpu").predict(images[:2])
 
 
 def test_the_headline_is_the_metric_that_was_optimised(lopsided):

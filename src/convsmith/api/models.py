@@ -21,10 +21,10 @@ if TYPE_CHECKING:
 
 
 class Model:
-    """A `model/` folder, wherever it has been moved. Predicting needs no torch."""
+    """A `model/` folder, wherever it has been moved. Predicting needs no torch, unless a GPU is the `device`."""
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.model_folder = Path(folder).absolute()
+    def __init__(self, folder: str | os.PathLike[str], device: str | None = None) -> None:
+        self.model_folder, self.device = Path(folder).absolute(), device or "cpu"
 
     @cached_property
     def _runtime(self) -> runtime.Model:
@@ -32,6 +32,10 @@ class Model:
 
         if not (self.model_folder / "model.json").is_file():
             raise InputError(f"{self.model_folder}: no model here. If it is an unfinished run, resume it")
+        if self.device != "cpu":
+            from convsmith.export.scoring import on_card
+
+            return on_card(self.model_folder, self.device)
         try:
             (model := runtime.Model(self.model_folder)).session()
             return model

@@ -16,9 +16,9 @@ from convsmith.store import DATABASE, Store
 class Run(Model):
     """Predicts with its delivered model, and knows how that was found. `folder` is the `out` of a search."""
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+    def __init__(self, folder: str | os.PathLike[str], device: str | None = None) -> None:
         self.folder = Path(folder).absolute()
-        super().__init__(self.folder / "model")
+        super().__init__(self.folder / "model", device)
 
     def show(self) -> dict[str, Any]:
         """What `convsmith show --json` prints. It works while the run is going."""
@@ -80,10 +80,10 @@ class Run(Model):
         return f"<table>{''.join(rows)}</table>"
 
 
-def load(folder: str | os.PathLike[str]) -> Model:
-    """A Run for a run's folder, and a Model for a `model/` folder."""
+def load(folder: str | os.PathLike[str], device: str | None = None) -> Model:
+    """A Run for a run's folder, and a Model for a `model/` folder. It predicts on the CPU, or on "cuda" or "mps"."""
     if Path(folder, DATABASE).is_file():
-        return Run(folder)
+        return Run(folder, device)
     if Path(folder, "model.json").is_file():
-        return Model(folder)
+        return Model(folder, device)
     raise InputError(f"{folder} is neither a convsmith run nor a model folder")

@@ -27,6 +27,7 @@ Data = Annotated[
 ]
 RunFolder = Annotated[Path, Argument(help="A run's folder.")]
 ModelFolder = Annotated[Path, Argument(help="A run's folder, or a model folder.")]
+Device = Annotated[str | None, Option(metavar="cpu|cuda|mps", help="The CPU by default. A GPU needs PyTorch.")]
 Out = Annotated[Path, Option(metavar="RUN", help="A new or empty folder for the run.")]
 
 
@@ -146,6 +147,7 @@ def predict(
     run: ModelFolder,
     inputs: Annotated[list[str], Argument(help="Files, folders, archives, manifests or .npz files.")],
     out: Annotated[Path | None, Option(metavar="P.csv", help="Write here, and not to stdout.")] = None,
+    device: Device = None,
     **options: Any,
 ) -> None:
     """Label images. Prints a CSV with each class's probability."""
@@ -153,7 +155,7 @@ def predict(
         raise InputError(f"--out {out} is also an input, and would be overwritten")
     if out:
         check_replaceable(out)
-    write_predictions(convsmith.load(run), inputs, out, **options)
+    write_predictions(convsmith.load(run, device), inputs, out, **options)
 
 
 @_command("explain run new-photos --out heat-maps")
@@ -183,9 +185,9 @@ def compare(
 
 @_command("evaluate run other-hospital", "evaluate run photos --merge pet=cat,dog --json")
 @taking(LABELS)
-def evaluate(run: ModelFolder, data: Data, as_json: Json = False, **options: Any) -> None:
+def evaluate(run: ModelFolder, data: Data, as_json: Json = False, device: Device = None, **options: Any) -> None:
     """Metrics on other labelled data, or on its test split if it has one."""
-    _print(convsmith.load(run).evaluate(data, **_given(options)), as_json, output.evaluation)
+    _print(convsmith.load(run, device).evaluate(data, **_given(options)), as_json, output.evaluation)
 
 
 @_command("export run --trial 12 --out small-model")

@@ -17,7 +17,7 @@ from convsmith.core.work import Footprint, Member, TrainingData
 from convsmith.data.dataset import Dataset
 from convsmith.engine.choosing import Choice, calibration_of
 from convsmith.engine.costs import SLOW_TEST_SECONDS
-from convsmith.engine.evaluation import decided, evaluate_on_test
+from convsmith.engine.evaluation import Judged, decided, evaluate_on_test
 from convsmith.engine.exporting import Exporter
 from convsmith.engine.familiarity import familiar_file
 from convsmith.engine.front import measuring_the_front
@@ -78,14 +78,14 @@ class Delivery:
             shutil.rmtree(partial, ignore_errors=True)
         return best
 
-    def _on_card(self, folder: Path, pixels: Path, written: Footprint, rows: np.ndarray) -> np.ndarray | None:
-        """The model's probabilities, or None if they are left to the CPU."""
+    def _on_card(self, folder: Path, pixels: Path, written: Footprint, rows: np.ndarray) -> Judged | None:
+        """The model's answers, or None if they are left to the CPU."""
         context, seconds = self.exporter.context, written.latency * len(rows) / CORES
         try:
             if written.int8 or not context.measured.tests_on_card or seconds < SLOW_TEST_SECONDS:
                 return None
             arguments = folder.absolute(), pixels.absolute(), rows
-            task = Task("convsmith.export.scoring:probabilities_of", arguments, timeout=30 + seconds)
+            task = Task("convsmith.export.scoring:answers_for", arguments, timeout=30 + seconds)
             return self.exporter.dispatcher.wait_for(self.trainers.submit(task), "test")
         except TaskError:
             return None

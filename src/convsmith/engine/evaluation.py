@@ -20,6 +20,7 @@ from convsmith.runtime.decision import UNSURE, Rule
 from convsmith.runtime.model import TOLERANCE
 from convsmith.store import PREDICTIONS, Store, write_atomically
 
+Judged = tuple[np.ndarray, dict[str, np.ndarray]]  # probabilities, and for each flag which images got it
 _CHECKED_IMAGES = 8
 _CAVEATS = ("shortcut", "relatives", "one_patient")  # the findings that bear on what a score means
 
@@ -32,7 +33,7 @@ def evaluate_on_test(
     calibration: Calibration,
     folder: Path,
     written: Footprint,
-    on_card: Callable[[np.ndarray], np.ndarray | None] = lambda _: None,
+    on_card: Callable[[np.ndarray], Judged | None] = lambda _: None,
 ) -> dict[str, Any]:
     """The facts about the model in `folder`. Its predictions are left in that folder's PREDICTIONS."""
 
@@ -69,14 +70,12 @@ def evaluate_on_test(
     return best
 
 
-def checked(
-    quick: np.ndarray | None, model: runtime.Model, pixels: np.ndarray, rows: np.ndarray
-) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """The ONNX file's probabilities and flags. A card's probabilities stand in for them if they agree on a sample."""
+def checked(quick: Judged | None, model: runtime.Model, pixels: np.ndarray, rows: np.ndarray) -> Judged:
+    """The ONNX file's answers. A card's stand in for them if they agree on a sample."""
     if quick is not None:
         sample = np.unique(np.linspace(0, len(rows) - 1, _CHECKED_IMAGES).astype(int))
-        if np.abs(model.judge_rows(pixels, rows[sample])[0] - quick[sample]).max() <= TOLERANCE:
-            return quick, {}
+        if np.abs(model.judge_rows(pixels, rows[sample])[0] - quick[0][sample]).max() <= TOLERANCE:
+            return quick
     return model.judge_rows(pixels, rows)
 
 

@@ -67,6 +67,8 @@ class OnBackbone(Family):
         layer = backbone_of(candidate.architecture)
         backbone, name = BACKBONES[layer.name], self.name
         side = side_of(candidate.architecture.input_shape(problem.shape))
+        if self.iterative:  # it must learn each class, so with few classes its curve flattens sooner
+            images *= 10 / problem.classes
         # Power laws, so that each gain flattens.
         coarse = 112 / max(side, 32) - 1
         seen = (1 - (max(images, 50) / 1000) ** -0.3) / 0.3

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -78,29 +78,32 @@ class Model:
         self._distributions = distributions_in(self._familiar)
         self._features = sorted(self._distributions.keys() - {LEVELS})
         self._sessions: dict[tuple[str, ...], Any] = {}
-        self._opening = threading.Lock()
+        self._lock = threading.Lock()
 
     def _arrays(self, name: str) -> dict[str, np.ndarray]:
         with np.load(self.folder / name) as arrays:
             return dict(arrays)
 
-    def session(self, *names: str) -> Any:
-        """ONNX Runtime's, whose outputs are the probabilities, and then these or else the features."""
-        names = names or tuple(self._features)
-        with self._opening:
+    def session(self, names: Sequence[str] | None = None) -> Any:
+        """ONNX Runtime's, whose outputs are the probabilities, and then these values or else the features."""
+        names = tuple(self._features if names is None else names)
+        with self._lock:
             if names not in self._sessions:
                 file = self.folder / "model.onnx"
                 model = with_outputs(file.read_bytes(), names) if names else file
                 self._sessions[names] = open_session(model, self._threads)
         return self._sessions[names]
 
+    def outputs(self, pixels: np.ndarray, names: Sequence[str]) -> list[np.ndarray]:
+        return self.session(names).run(None, {"images": np.asarray(pixels, np.float32)})  # type: ignore[no-any-return]
+
     def run(self, pixels: np.ndarray) -> np.ndarray:
         """Probabilities for a batch that is already in the model's layout."""
-        return np.asarray(self.session().run(None, {"images": np.asarray(pixels, np.float32)})[0])
+        return self.outputs(pixels, self._features)[0]
 
     def judge(self, pixels: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The same, and for each flag that the model has, which images get it."""
-        probabilities, *values = self.session().run(None, {"images": np.asarray(pixels, np.float32)})
+        probabilities, *values = self.outputs(pixels, self._features)
         flags = {UNSURE: self.rule.unsure(probabilities)} if "sure_from" in self.about.get("decision", ()) else {}
         if self._familiar:
             levels = level_statistics(pixels, float(np.mean(self.about["scaling"]["std"])))
@@ -161,8 +164,7 @@ class Model:
     def heat(self, image: np.ndarray, said: int | None = None) -> tuple[str, np.ndarray]:
         """For one image in the model's layout: its label or the class `said`, and the evidence for it at each pixel."""
         maps = self.about.get("maps", ())
-        session = self.session(*(about["name"] for about in maps))
-        (probabilities,), *values = session.run(None, {"images": np.asarray(image[None], np.float32)})
+        (probabilities,), *values = self.outputs(image[None], [about["name"] for about in maps] or self._features)
         said = int(self.rule.votes(probabilities).argmax()) if said is None else said
         if not maps:
             return self.classes[said], occlusion_heat(self.run, image, probabilities, said)
