@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 import onnx
 import pytest
+import torch
 from PIL import Image
 from support import QUICK, labelled, save, training_data_of, trial_of
 
@@ -154,3 +155,18 @@ def test_backbones_export_to_one_file_that_opencv_runs(tmp_path, backbone):
     network = cv2.dnn.readNetFromONNX(str(tmp_path / "model/model.onnx"))
     network.setInput(images[:3].astype(np.float32))
     np.testing.assert_allclose(network.forward(), runtime.Model(tmp_path / "model").run(images[:3]), atol=1e-3)
+
+
+def test_members_with_and_without_views_export_together(tmp_path):
+    images, labels = labelled(5)
+    trials = [
+        trial_of("Unit(8,3) GlobalMax Softmax(2)", Fidelity(1, test_time_augmentation=viewed), mirror=True, flip=True)
+        for viewed in (False, True, True)
+    ]
+    about = {"classes": ["0", "1"], "preprocessing": vars(runtime.Layout(12, 12, 3))}
+    data = training_data_of(tmp_path / "data", images, labels)
+    write_model(data, [Member(trial, None) for trial in trials], about, tmp_path / "model")
+    model = convsmith.load(tmp_path / "model")
+    np.testing.assert_allclose(
+        model.predict_proba(images), model.module()(torch.tensor(images).float()).detach(), atol=1e-5
+    )

@@ -91,7 +91,7 @@ class PlanningContext:
         if custom or config.space in FROM_SCRATCH:
             return (custom or FROM_SCRATCH[config.space])(problem, config.layers)
         if config.space != "auto":
-            return PretrainedSpace(problem, bounds.backbones) if config.space == "pretrained" else None
+            return PretrainedSpace(problem, bounds.backbones, self.limited) if config.space == "pretrained" else None
         if screened:  # whole, they would add little to their sub-networks
             bounds = replace(bounds, backbones=[name for name in bounds.backbones if not BACKBONES[name].blocks])
         families = (family for family in FAMILIES.values() if family.origin != SCREENED.origin)

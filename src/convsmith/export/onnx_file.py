@@ -50,6 +50,7 @@ def traced(
 def write_onnx(predictor: Tapped, example: np.ndarray, path: Path) -> None:
     model = ir.from_proto(onnx.load_from_string(traced(predictor, example, ["probabilities", *predictor.tapped])))
     graph = model.graph
+    _forget_shapes(graph)
     _broadcast_tokens(graph)
     _clip_hard_sigmoids(graph)
     onnxscript.optimizer.remove_unused_nodes(model)
@@ -58,6 +59,7 @@ def write_onnx(predictor: Tapped, example: np.ndarray, path: Path) -> None:
     onnxscript.optimizer.optimize(model)
     _shorten_names(graph)
     del graph.outputs[1:]
+    _forget_shapes(graph)
     graph.outputs[0].shape = ir.Shape(["batch", predictor.predictor.offsets.numel()])
     model.ir_version = _IR_VERSION
     ir.save(model, path)
@@ -70,6 +72,13 @@ def rehearse() -> None:
     predictor = Predictor(problem, [network], {"members": [{"scale": 1.0, "views": [[]]}]}).eval()
     with tempfile.TemporaryDirectory() as folder:
         write_onnx(Tapped(predictor).eval(), np.zeros((1, 4, 4, 1), np.float32), Path(folder, "model.onnx"))
+
+
+def _forget_shapes(graph: ir.Graph) -> None:
+    """The exporter may call a batch of mirrored views `batch` too, and ONNX Runtime then reuses too small a buffer."""
+    for node in graph:
+        for value in node.outputs:
+            value.shape = None
 
 
 def _shorten_names(graph: ir.Graph) -> None:

@@ -32,6 +32,10 @@ class Bounds:
     quick_enough: Check = bool
     small_enough: Check = bool
 
+    @property
+    def limited(self) -> bool:
+        return self.small_enough is not bool
+
     def valid(self, architecture: Architecture) -> bool:
         return architecture.takes(self.problem.shape)
 

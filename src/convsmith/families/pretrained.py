@@ -32,7 +32,7 @@ class OnBackbone(Family):
     passes: float  # what learning from an image costs, in forward passes
 
     def space(self, bounds: Bounds) -> NetworkSpace | None:
-        return PretrainedSpace(bounds.problem, bounds.backbones) if bounds.backbones else None
+        return PretrainedSpace(bounds.problem, bounds.backbones, bounds.limited) if bounds.backbones else None
 
     def ladder(self, found: Candidate, bounds: Bounds) -> list[Candidate]:
         """Each resolution, also uncut and of a larger sibling. Under a limit, each is cut until it meets it."""

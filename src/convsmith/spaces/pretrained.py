@@ -58,15 +58,18 @@ def strongest_start(problem: Problem) -> Candidate:
 class PretrainedSpace(NetworkSpace):
     """Backbone, cut depth, resolution, how much of it is trained, and which maps of a frozen one are pooled how."""
 
-    def __init__(self, problem: Problem, backbones: Sequence[str]) -> None:
+    def __init__(self, problem: Problem, backbones: Sequence[str], limited: bool = True) -> None:
         super().__init__(problem)
+        self._limited = limited
         self._backbones, self.sizes = backbones, [f"{name}.resolution" for name in backbones]
         self.leading_starts = 2 + len(problem.backbones)
 
     def design(self, choose: Choose) -> Candidate:
         name = choose("backbone", self._backbones)
         backbone = BACKBONES[name]
-        depth = choose(f"{name}.depth", sorted(backbone.cuts, reverse=True))
+        # A frozen transformer's taps reach its shallower depths. Those alone do well only on images with near twins.
+        depths = sorted(backbone.cuts, reverse=True)
+        depth = choose(f"{name}.depth", depths[:1] if backbone.patch and not self._limited else depths)
         side = choose(f"{name}.resolution", sides_for(self.problem, backbone))
         tiled = backbone.tile_side and side > backbone.sides[-1]
         if unfreeze := choose("unfreeze", (0.0,) if tiled else (0.0, 0.5, 1.0)):
