@@ -84,7 +84,7 @@ def suspects(folder):
     names, truth = np.unique([file.parent.name for file in files], return_inverse=True)
     flipped = rng.permutation(len(files)) < len(files) // 20
     labels = names[(truth + flipped * rng.integers(1, len(names), len(files))) % len(names)]
-    run, seconds = searched("flipped", files, labels, "--budget", 60, "--test-fraction", 0)
+    run, seconds = searched("flipped", files, labels, "--budget", SECONDS, "--test-fraction", 0)
     rows, wrong = table(run.folder / "suspects.csv"), {file.name for file in np.array(files)[flipped]}
     found = np.mean([Path(row["id"]).name in wrong for row in rows[: len(wrong)]])
     return {"found": found, "scored": sum(bool(row["score"]) for row in rows), "seconds": seconds}

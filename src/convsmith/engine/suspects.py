@@ -13,10 +13,12 @@ from convsmith.engine.dispatch import Dispatcher
 from convsmith.engine.jobs import Job
 from convsmith.engine.parameters import SUSPECTS_SHARE
 from convsmith.engine.sharing import shares_features
+from convsmith.spaces.networks import Candidate
 from convsmith.store import SUSPECTS, write_atomically
 from convsmith.workers.tasks import Task, TaskError
 
-_UNTIMED_SECONDS = 300
+_UNTIMED_SECONDS = 300.0
+_LATENESS = 0.04  # of the budget, that it may add to a run
 _MEMORISING_EPOCHS = 20  # a network that trained for longer may agree with every label
 
 
@@ -30,13 +32,16 @@ def ranking_suspects(context: PlanningContext, dispatcher: Dispatcher, members: 
         yield
         _store(context, dispatcher, np.arange(count), history.logits(complete[0]))
         return
-    budget = dispatcher.round.budget
-    idle = sum(map(context.costs.delivery, members)) * (context.workers > 1 or context.costs.machine.cards > 0)
-    seconds = min(SUSPECTS_SHARE * budget, max(idle, SUSPECTS_SHARE * budget / 3)) if budget else _UNTIMED_SECONDS
+    seconds, current = _UNTIMED_SECONDS, dispatcher.round
+    if current.budget and current.end:
+        beside_export = context.workers > 1 or context.costs.machine.cards > 0
+        left = max(current.end - dispatcher.clock() - context.costs.closing, 0) * beside_export
+        seconds = min(SUSPECTS_SHARE * current.budget, left + _LATENESS * current.budget)
     known = {trial.id: history.features(trial) for trial in trials if shares_features(trial)}
 
     def fault(trial: Trial) -> tuple[float, bool]:
-        job = Job(context, "find", candidate_of(trial), Fidelity(1))
+        network = candidate_of(trial).architecture
+        job = Job(context, "find", Candidate(network, (("unfreeze", 0.0),)), Fidelity(1))
         unread = count - (len(own.rows) if (own := known.get(trial.id)) else 0)
         needed = unread / job.speed / (3 if job.family.iterative else 1)
         memorised = trial.family == "local" or trial.result.images > _MEMORISING_EPOCHS * count
