@@ -17,7 +17,7 @@ from convsmith.core.config import Config
 from convsmith.core.layers import Conv, Shape
 from convsmith.core.trial import Result
 from convsmith.core.work import Machine, Outcome, Problem
-from convsmith.engine.choosing import combined
+from convsmith.engine.choosing import _standard_error, combined
 from convsmith.engine.context import PlanningContext, candidate_of
 from convsmith.engine.costs import Costs
 from convsmith.engine.finishing import Finisher
@@ -249,3 +249,9 @@ def test_a_family_from_one_file_races_and_is_delivered(tmp_path, monkeypatch):
     assert [trial["family"] for trial in run.show()["trials"]] == ["scratch", "nearest mean", "nearest mean"]
     assert convsmith.load(tmp_path).predict(images) == list(map(str, labels))
     assert "1 scratch, 1 nearest mean" in run.show()["story"][0]
+
+
+def test_a_score_on_few_images_counts_for_less_than_a_cross_validated_one(tmp_path):
+    context = context_of(tmp_path)
+    few, many = (replace(trial_of(TWO_STAGES), result=Result("done", 0.9, 0.9, count)) for count in (9, 36))
+    assert [_standard_error(trial, context) for trial in (few, many)] == pytest.approx([0.1, 0.05])

@@ -63,6 +63,16 @@ def _loss_gap(first: Choice, second: Choice, context: PlanningContext) -> tuple[
     return float(gaps.sum()), float(gaps.std() * np.sqrt(count))
 
 
+def _standard_error(trial: Trial, context: PlanningContext) -> float:
+    """Of its merit. The best of several scores on few images is partly luck, and a cross-validated one less so."""
+    labels, error = context.data.labels[: trial.result.scored_on], 1 - trial.merit
+    counts = np.bincount(labels)
+    images = (
+        len(labels) if context.metric == "accuracy" else np.count_nonzero(counts) ** 2 / (1 / counts[counts > 0]).sum()
+    )
+    return float(np.sqrt(np.clip(error * (1 - error), 0, 1) / max(images, 1)))
+
+
 def choose(
     history: TrialHistory, context: PlanningContext, excluded: Container[str] = (), seconds: float | None = None
 ) -> Choice | None:
@@ -70,7 +80,7 @@ def choose(
 
     def best_first(trials: Iterable[Trial]) -> list[Trial]:
         usable = (trial for trial in trials if history.has_weights(trial) and trial.architecture not in excluded)
-        return sorted(usable, key=lambda trial: -trial.merit)
+        return sorted(usable, key=lambda trial: _standard_error(trial, context) - trial.merit)
 
     finished = best_first(history.of("finish"))
     leaders = best_first(t for t in history.leaders.values() if context.within_limits(candidate_of(t).architecture))

@@ -11,10 +11,9 @@ from convsmith.runtime.familiar import LEVELS, Distribution, features_name, leve
 
 _AXES = 32
 _FEWEST_IMAGES, _MOST_MEMBERS = 20, 2  # each member adds its own false alarms
-_COVERED = 0.99  # of the held-out images, by the limit before its margin
-# For new images from the same source, and for int8. In units of the distances' own spread above their median.
-_MARGIN = 1.4
-_LEAST_VARIANCE = 0.02  # of standardised features
+_COVERED = 0.98  # of the held-out images, by the limit. Most sets hold a few that belong nowhere.
+_REACH = 2.5  # of the limit beyond the median distance, in units of the way from there to the last tenth
+_LEAST_VARIANCE = 0.01  # of standardised features
 
 
 def fitted(features: np.ndarray) -> Distribution:
@@ -39,8 +38,8 @@ def with_limit(features: np.ndarray, folds: np.ndarray) -> Distribution:
     folds = folds if np.bincount(folds).max() < 0.7 * len(folds) else np.arange(len(folds)) % FOLDS
     parts = (folds == fold for fold in np.unique(folds))
     distances = np.concatenate([fitted(features[~part]).distances(features[part]) for part in parts])
-    middle, high = np.quantile(distances, (0.5, _COVERED))
-    return fitted(features)._replace(limit=np.array(middle + _MARGIN * (high - middle)))
+    middle, high, covered = np.quantile(distances, (0.5, 0.9, _COVERED))
+    return fitted(features)._replace(limit=np.array(max(middle + _REACH * (high - middle), covered)))
 
 
 def familiar_file(data: TrainingData, members: Sequence[ImageFeatures | None]) -> bytes:

@@ -35,7 +35,7 @@ def ranking_suspects(context: PlanningContext, dispatcher: Dispatcher, members: 
     seconds, current = _UNTIMED_SECONDS, dispatcher.round
     if current.budget and current.end:
         beside_export = context.workers > 1 or context.costs.machine.cards > 0
-        left = max(current.end - dispatcher.clock() - context.costs.closing, 0) * beside_export
+        left = max(current.end - dispatcher.clock(), 0) * beside_export
         seconds = min(SUSPECTS_SHARE * current.budget, left + _LATENESS * current.budget)
     known = {trial.id: history.features(trial) for trial in trials if shares_features(trial)}
 

@@ -39,14 +39,21 @@ def distributions_in(arrays: Mapping[str, np.ndarray]) -> dict[str, Distribution
 
 
 def level_statistics(pixels: np.ndarray, std: float) -> np.ndarray:
-    """For NHWC images: the logs of contrast, sharpness and colourfulness, and each channel's mean.
+    """For NHWC images: the logs of contrast, of detail at several scales and of colourfulness, and the mean levels.
 
     A network learns to ignore much of this, and it is what changes with a wrong camera or a blank frame.
     """
-    down, across = (max(1, side // _SAMPLED_SIDE) for side in pixels.shape[1:3])
-    sample = np.asarray(pixels[:, ::down, ::across], np.float32) / std
-    beside = np.asarray(pixels[:, ::down, 1::across], np.float32) / std
-    means, grey = sample.mean((1, 2)), sample.mean(3, keepdims=True)
-    steps = np.abs(beside - sample[:, :, : beside.shape[2]]).sum((1, 2, 3)) / sample[0].size
-    sizes = [np.abs(sample - means[:, None, None]).mean((1, 2, 3)), steps, np.abs(sample - grey).mean((1, 2, 3))]
-    return np.hstack([np.log(np.transpose(sizes) + 0.005), means])
+    rows, columns = (np.arange(0, side, max(1, side // _SAMPLED_SIDE)) for side in pixels.shape[1:3])
+
+    def sample(down: int, across: int) -> np.ndarray:
+        lines = pixels[:, np.minimum(rows + down, pixels.shape[1] - 1)]
+        return lines[:, :, np.minimum(columns + across, pixels.shape[2] - 1)] / np.float32(std)  # type: ignore[no-any-return]
+
+    means = (here := sample(0, 0)).mean((1, 2), keepdims=True)
+    changes = [here - means]
+    for down, across in ((1, 0), (0, 1)):
+        near, next_to, far = (sample(step * down, step * across) for step in (1, 2, 6))
+        changes += [near - here, far - here, here + next_to - 2 * near]
+    changes += [own - own.mean(3, keepdims=True) for own in (here, changes[0], changes[2])]
+    sizes = np.abs(np.stack(changes, 1)).mean((2, 3, 4))
+    return np.hstack([np.log(sizes + 0.005), means[:, 0, 0]])
