@@ -33,11 +33,12 @@ def combined(trials: list[Trial], history: TrialHistory, context: PlanningContex
     labels, logits = context.data.labels[:count], np.array([own[:count] for own in stored], np.float64)
     scales = np.array([metrics.inverse_temperature(own, labels, context.metric) for own in logits])
     families, weights = np.array([trial.family for trial in trials]), np.zeros(len(trials))
+    least_error = max(0.01, 2 / _effective_images(labels, context.metric))  # that so few images may not show
     for family in set(families):
         # Its members' errors partly cancel, so each alone would undersell it.
         kin = families == family
         merit = metrics.merit(np.tensordot(scales[kin], logits[kin], 1) / kin.sum(), labels, context.metric)
-        weights[kin] = 1 / (1 - merit + 0.01) ** 2 / kin.sum()
+        weights[kin] = 1 / (1 - merit + least_error) ** 2 / kin.sum()
     scales *= weights / weights.sum()
     total = np.tensordot(scales, logits, 1)
     overall = metrics.inverse_temperature(total, labels, context.metric)
@@ -65,12 +66,14 @@ def _loss_gap(first: Choice, second: Choice, context: PlanningContext) -> tuple[
 
 def _standard_error(trial: Trial, context: PlanningContext) -> float:
     """Of its merit. The best of several scores on few images is partly luck, and a cross-validated one less so."""
-    labels, error = context.data.labels[: trial.result.scored_on], 1 - trial.merit
-    counts = np.bincount(labels)
-    images = (
-        len(labels) if context.metric == "accuracy" else np.count_nonzero(counts) ** 2 / (1 / counts[counts > 0]).sum()
-    )
-    return float(np.sqrt(np.clip(error * (1 - error), 0, 1) / max(images, 1)))
+    error, images = 1 - trial.merit, _effective_images(context.data.labels[: trial.result.scored_on], context.metric)
+    return float(np.sqrt(np.clip(error * (1 - error), 0, 1) / images))
+
+
+def _effective_images(labels: np.ndarray, metric: str) -> float:
+    """Where classes count alike, the smallest decide."""
+    counts = np.unique(labels, return_counts=True)[1]
+    return max(len(labels), 1) if metric == "accuracy" or not len(labels) else len(counts) ** 2 / (1 / counts).sum()
 
 
 def choose(
