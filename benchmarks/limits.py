@@ -84,7 +84,6 @@ def main():
         "half": lambda args: against_rivals(args, 0.5),
         "strategies": strategies,
         "size": lambda args: listed({"cifar10": ours(args.folder / "cifar10", 300, "--max-size", "250KB")}),
-        "none": lambda args: listed({name: ours(args.folder / name, SECONDS) for name in ("flowers", "cifar10")}),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=lambda path: Path(path).resolve())

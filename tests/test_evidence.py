@@ -2,6 +2,7 @@
 
 import csv
 import hashlib
+import io
 import json
 import re
 import shlex
@@ -9,19 +10,24 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from support import QUICK, cli, labelled, save
+from rich.console import Console
+from rich.live import Live
+from support import QUICK, cli, labelled, save, trial_of
 
 import convsmith
 from convsmith import runtime
+from convsmith.api.terminal import LiveView
 from convsmith.cli.app import app
 from convsmith.core.architecture import Architecture
 from convsmith.core.layers import Shape
 from convsmith.core.work import Problem
 from convsmith.data.dataset import Dataset
+from convsmith.engine.progress import Status
 from convsmith.export.taps import Tapped
 from convsmith.modules.network import Network
 from convsmith.modules.predictor import Predictor
@@ -183,3 +189,13 @@ def test_a_decision_that_cannot_be_made_is_refused(options, message, tmp_path):
     with pytest.raises(convsmith.InputError, match=message):
         convsmith.search(labelled(6), tmp_path / "run", **QUICK, **options)
     assert not (tmp_path / "run").exists()
+
+
+def test_the_live_view_shows_a_members_epoch_and_loss_and_what_tells_networks_apart():
+    texts = "Resize(64,48) Whiten(2,2) Unit(16,3) Unit(24,3) GlobalMax Softmax(2)", "Local(resnet18,3,2,max) Softmax(2)"
+    running = tuple(replace(trial_of(text), id=number, stage="finish") for number, text in enumerate(texts, 1))
+    console = Console(file=io.StringIO(), width=110)
+    with Live(console=console, auto_refresh=False) as live:
+        LiveView(live, "auc").status(Status("finish", 60, 20, 1, running, None, {1: (12.34, 0.5)}))
+    shown = console.file.getvalue()
+    assert "epoch 12.3, loss 0.500" in shown and "48x64 16-24 GlobalMax" in shown and "resnet18 3 2 max" in shown

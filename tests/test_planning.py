@@ -99,7 +99,9 @@ def test_a_family_has_its_say_by_the_error_of_its_average(tmp_path):
         for text, sign in ((TWO_STAGES, 1), (TWO_STAGES, -1), ("Pretrained(resnet18,3) Softmax(2)", 1))
     ]
     choice = combined(trials, history, context)
-    assert choice.scales[2] < choice.scales[0] / 10 and (choice.probabilities.round() == truth).all()
+    # Its 40 images can't show an error under 5%, which keeps the flawless family from having all the say.
+    assert choice.scales[0] / 20 < choice.scales[2] < choice.scales[0] / 5
+    assert (choice.probabilities.round() == truth).all()
 
 
 def test_more_time_gives_a_larger_teacher_and_too_little_none(tmp_path):

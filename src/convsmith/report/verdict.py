@@ -25,12 +25,12 @@ def verdict(best: dict[str, Any]) -> list[str]:
     recalls = {name: own["recall"] for name, own in scores["per_class"].items() if own["recall"] is not None}
     if scores.get("sensitivity") is not None:
         lines.append(
-            f"It catches {rate_text(scores, 'sensitivity')} of the images that aren't {best['decision']['normal']}, "
+            f"It catches {rate_text(scores, 'sensitivity')} of the images that aren't '{best['decision']['normal']}', "
             f"and passes {rate_text(scores, 'specificity')} of those that are."
         )
     elif recalls and recalls[worst := min(recalls, key=recalls.__getitem__)] < scores["accuracy"] - 0.05:
         count = scores["per_class"][worst]["images"]
-        lines.append(f"Its weakest class is {worst}: it finds {round(recalls[worst] * count)} of {count}.")
+        lines.append(f"Its weakest class is '{worst}': it finds {round(recalls[worst] * count)} of {count}.")
     if scores.get("unsure") is not None:
         lines.append(f"It is unsure of {rate_text(scores, 'unsure')}, which should go to a person.")
     if scores.get("accuracy_when_sure") is not None:
