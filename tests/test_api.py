@@ -15,6 +15,7 @@ from sklearn.preprocessing import FunctionTransformer
 from support import QUICK, class_folders, labelled, save
 
 import convsmith
+from convsmith.store import Store
 from convsmith.core.layers import Dense
 from convsmith.core.work import Machine
 from convsmith.engine.exporting import Exporter
@@ -141,7 +142,13 @@ def test_a_limit_that_no_network_meets_is_refused_before_any_trial(tmp_path):
 def test_each_preset_runs_its_stages(preset, tmp_path):
     small = {"plan": {"find_epochs": 2, "tune_epochs": 2, "finish_epochs": 40}, "layers": {"filters": [8], "depth": 2}}
     small |= {"tune": {"rate": convsmith.Range(1e-3, 1e-2), "filters1": [8, 16]}} if preset == "bayespaper" else {}
+    small["plan"]["patience"] = 2 * (preset == "bayespaper")
     shown = convsmith.search(labelled(), tmp_path, preset=preset, trials=3, progress=False, **small).show()
+    with Store(tmp_path) as store:
+        *earlier, last = store.trials()
+    assert earlier[0].fidelity.epochs == (16 if preset == "bayespaper" else 2)
+    best = max(earlier, key=lambda trial: trial.merit)
+    assert last.fidelity.warm_start == (best.id if preset == "bayespaper" else None)
     assert [trial["stage"] for trial in shown["trials"]] == ["find"] * 3 + ["tune"] * 5 * (preset == "bayespaper") + [
         "finish"
     ]

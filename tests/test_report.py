@@ -9,7 +9,7 @@ from support import trial_of
 from convsmith import Architecture
 from convsmith.core.layers import Shape
 from convsmith.core.trial import Result, pareto_front
-from convsmith.report import analysis, figures
+from convsmith.report import analysis, figures, search_figures
 
 
 def test_the_pareto_front_keeps_what_nothing_faster_beats():
@@ -68,4 +68,4 @@ def test_figures_are_valid_and_small_whatever_the_classes(classes):
 
 def test_a_plot_of_very_many_trials_stays_small():
     found = [{"score": score} for score in np.random.default_rng(0).random(30_000)]
-    assert len(figures.svg(figures.scores_with_trend, found, "accuracy")) < 500_000
+    assert len(figures.svg(search_figures.scores_with_trend, found, "accuracy")) < 500_000

@@ -8,7 +8,7 @@ import pytest
 from scipy import integrate, stats
 from support import trial_of
 
-from convsmith import Range, optimize
+from convsmith import InputError, Range, compare_strategies, optimize
 from convsmith.core.config import Bayes, Config, Layers, QLearning
 from convsmith.core.layers import Shape
 from convsmith.core.trial import Result
@@ -125,7 +125,7 @@ def test_the_q_update_against_a_hand_worked_example():
     # Its one replay:     Q(stop) = .9 * .54 + .1 * .9 = .576, then Q(conv) = .9 * .504 + .1 * .576 = .5112.
     assert agent.table["layer2", (1, "Conv(32,3,1)")] == {"Softmax": pytest.approx(0.576)}
     assert agent.table["layer1", (0, "input")] == {"Conv(32,3,1)": pytest.approx(0.5112)}
-    assert agent.greedy() == point
+    assert agent.act(Random(0), 0) == point and agent.greedy() is None  # one result is too few to name a policy
 
     # A poor result lowers its last step, but the step before looks at the best action, which is still untried at .5.
     poor = space.complete({"layer1": "Pool(2,2)", "layer2": "Softmax"})
@@ -167,3 +167,53 @@ def test_progressive_search_begins_with_the_shallow_networks():
         depths.append(len(point.candidate.architecture.layers) - 1)
         strategy.tell(point, depths[-1] + Random(done).random())
     assert max(depths[:8]) == 1 and max(depths) == 4
+
+
+@pytest.mark.parametrize("settings", [{"strategy": "qlearning"}, {"strategy": "hybrid"}, {"preset": "qpaper"}])
+def test_the_greedy_policy_looks_past_a_first_step_that_pays_less_than_stopping(settings):
+    config = configure(settings | {"layers": {"filters": [8], "kernels": [3], "pools": [(2, 2)], "depth": 3}})
+    space, best = QPaperSpace(PROBLEM, config.layers), "Conv(8,3,1) Pool(2,2) Conv(8,3,1) Softmax(10)"
+    agent = strategy_named(config.strategy)(space, config)
+    for point in space.enumerate():
+        text = str(point.candidate.architecture)
+        agent.register(Proposal(point))
+        agent.tell(point, {best: 1.0, "Softmax(10)": 0.6}.get(text, 0.5))
+    assert [str(agent.greedy(tried).candidate.architecture) for tried in (False, True)] == [best, best]
+    assert [own["taken"] for own in agent.learned()["values"]] == ["Conv(8,3,1)", "Pool(2,2)", "Conv(8,3,1)"]
+
+
+def test_the_last_trial_goes_to_an_untried_greedy_policy():
+    space = TableSpace({name: (0, 1) for name in "abcd"})
+    agent = TabularQ(space, Config())
+    for point in space.enumerate():
+        if sum(point.candidate) < 4:
+            agent.register(Proposal(point))
+            agent.tell(point, sum(point.candidate))
+    assert sum(agent.greedy(tried=True).candidate) == 3
+    assert agent.greedy() == agent.ask(1, last=True).point and agent.proposed[-1].candidate == (1, 1, 1, 1)
+
+
+def test_left_out_predictions_are_those_of_a_process_fitted_without_each():
+    from sklearn.gaussian_process import GaussianProcessRegressor
+
+    agent = strategy_named("bayes")(TableSpace({"x": Range(0, 1)}), Config())
+    for done in range(12):
+        point = agent.ask(done / 12).point
+        agent.tell(point, math.sin(5 * point.candidate[0]))
+    surrogate, found = agent._surrogate, agent.learned()["predictions"]
+    _, targets, _, _, inputs = surrogate._conditioning([], 100)
+    process = GaussianProcessRegressor(surrogate._kernel, alpha=surrogate._noise, optimizer=None)
+    mean = process.fit(inputs[1:], targets[1:]).predict(inputs[:1])[0]
+    assert found[0][:2] == pytest.approx([11.5 / 12, mean / math.sqrt(12) + 0.5], abs=1e-3)
+
+
+def test_strategies_are_compared_on_a_table(tmp_path):
+    rows = [f"{a},{b},{10 * a + b}" for a in range(3) for b in range(3) if (a, b) != (0, 0)]
+    (table := tmp_path / "table.csv").write_text("\n".join(["a,b,score", *rows]))
+    curves = compare_strategies(table, strategies=["grid", "random"], trials=11, seeds=3, plot=tmp_path / "plot.svg")
+    assert curves["grid"][0].tolist() == [-math.inf, 1, 2, 10, 11, 12, 20, 21, 22, 22, 22]
+    assert curves["random"].shape == (3, 11) and len({tuple(own) for own in curves["random"]}) > 1
+    assert ">random<" in (tmp_path / "plot.svg").read_text()
+    table.write_text("a,b\n1,2")
+    with pytest.raises(InputError, match="column 'score'"):
+        compare_strategies(table)

@@ -329,3 +329,13 @@ def test_symmetries_are_read_from_the_data(tmp_path, shapes, expected):
         training_data_of(tmp_path, images, labels), Assignment(trial, 0, "accuracy", check_symmetries=True)
     ).result
     assert result.symmetries == expected
+
+
+def test_metaqnns_rate_falls_to_a_fifth_every_five_epochs(tmp_path, monkeypatch):
+    from convsmith.engine.presets import PRESETS
+
+    data, factors = training_data_of(tmp_path, *labelled(10)), []
+    monkeypatch.setattr("convsmith.training.optimisers.Optimiser.scale_rate", lambda _, factor: factors.append(factor))
+    recipe = PRESETS["metaqnn"]["recipe"] | {"restarts": 0}
+    run_trial(data, Assignment(trial_of("Conv(4,3,1) Softmax(2)", Fidelity(12), **recipe), 0, "accuracy"))
+    assert factors == pytest.approx([1] * 5 + [0.2] * 5 + [0.04] * 2)

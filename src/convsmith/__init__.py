@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from convsmith.api.running import update as update
     from convsmith.api.runs import Run as Run
     from convsmith.api.runs import load as load
+    from convsmith.api.studying import compare_strategies as compare_strategies
     from convsmith.core.architecture import Architecture as Architecture
     from convsmith.core.errors import InputError as InputError
     from convsmith.core.errors import RunError as RunError
@@ -44,6 +45,7 @@ _HOMES = {
     "doctor": "api.diagnosing",
     "inspect": "api.inspecting",
     "optimize": "api.optimizing",
+    "compare_strategies": "api.studying",
     "ImageClassifier": "estimator",
     "Architecture": "core.architecture",
     "InputError": "core.errors",

@@ -21,6 +21,7 @@ OUT_OF_FOLD, SUSPECTS = "out_of_fold.npz", "suspects.npz"  # the tables of the s
 CROSS_VALIDATION = "cross_validation"  # a fact: its scores
 EARLIER = "earlier"  # a fact: the folder of the run that this one updates
 STAGE_ENDS = "stage_ends"  # a fact: when and why each stage ended
+LEARNED = "learned"  # a fact: what the strategy made of its results
 MEASURED = "measured"  # a fact: by trial, the latency and size of networks on the Pareto front
 BACKBONE_DESCRIPTIONS = "backbone_descriptions"  # a fact
 TEACHER_FEATURES = "trials/lesson.npz"  # its arrays are the first fields of a Teacher
@@ -53,6 +54,14 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write_atomically(path: Path, content: bytes | str) -> None:
     with replacing(path) as file:
         file.write(content.encode(errors="replace") if isinstance(content, str) else content)
+
+
+def write_arrays(path: Path, *arrays: Any, **named: Any) -> None:
+    """As an .npz."""
+    import numpy as np  # `show` starts without it
+
+    with replacing(path) as file:
+        np.savez(file, *arrays, **named)
 
 
 class Store:

@@ -38,7 +38,7 @@ def optimize(
     kind = strategy or config.strategy
     searcher = (strategy_named(kind) if isinstance(kind, str) else kind)(table, config)
     for done in range(config.trials):
-        if (proposal := searcher.ask(done / config.trials)) is None:
+        if (proposal := searcher.ask(done / config.trials, last=done + 1 == config.trials)) is None:
             break
         value = objective(table.values(proposal.point.candidate))
         searcher.tell(proposal.point, None if value is None else float(value))

@@ -86,7 +86,7 @@ def search(data: Data, out: Out, **options: Any) -> None:
 
 
 @_command('train "Conv(64,3,1) Pool(3,2) Softmax(10)" digits --out run --budget 1m')
-@taking(TIME, DATA, TRAINING, DECISION)
+@taking(TIME, DATA, TRAINING, DECISION, {"backbone": SEARCH["backbone"]})
 def train(
     architecture: Annotated[str, Argument(help="In the text notation.")], data: Data, out: Out, **options: Any
 ) -> None:

@@ -84,6 +84,7 @@ class Plan(Settings):
     find_epochs: PositiveFloat | None = None  # of each trial in that stage; the budget still cuts it off
     tune_epochs: PositiveFloat | None = None
     finish_epochs: PositiveFloat | None = None
+    copies: PositiveInt = 1  # augmented copies of each image in one of those epochs, and in one of `patience`
     tune_ratio: NonNegativeFloat = 0.25  # tune trials for each find trial, when trials are counted
     screened: NonNegativeInt = 400  # the most sub-networks that are screened after the strong starts
     carry: bool = True  # a new design from scratch starts from the first one's weights, and gets a shorter trial
@@ -97,6 +98,12 @@ class Plan(Settings):
     ensemble: PositiveInt = 8  # the most networks that a model averages
     refit: bool = True  # end the finish by training on the validation images too
     patience: NonNegativeInt = 0  # end the finish after this many epochs without gain; 0: never
+    train_further: bool | None = None  # the finish goes on from the best weights; by default if it has no set epochs
+
+    def passes(self, stage: str) -> float | None:
+        """Through the training images, where the stage's epochs are given."""
+        epochs: float | None = getattr(self, f"{stage}_epochs")
+        return epochs and epochs * self.copies
 
 
 class QLearning(Settings):

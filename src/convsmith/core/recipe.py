@@ -19,7 +19,9 @@ class Recipe(Settings):
     betas: tuple[Share, Share] = (0.9, 0.999)  # Adam's decay rates
     adam_epsilon: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0.05  # an L2 penalty under adam, decoupled otherwise
-    schedule: Literal["linear", "constant"] = "linear"  # of the rate: falling to zero, or not at all
+    schedule: Literal["linear", "constant", "step"] = "linear"  # of the rate: falling to zero, not at all, or by steps
+    step_factor: Share = 0.2  # on the rate, at each of those steps
+    step_epochs: PositiveFloat = 5.0  # between them
     warmup: Annotated[float, Field(ge=0, lt=1)] = 0.0  # the share of the training in which the rate rises
     batch: Annotated[int, Field(ge=2)] = 128  # images a step
     init: Literal["default", "xavier"] = "default"  # torch's own initial weights, or Glorot's

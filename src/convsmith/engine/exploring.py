@@ -52,7 +52,7 @@ class Explorer:
 
     def find(self, whole: Space[Candidate]) -> str:
         context, scheduler, history = self.context, self.scheduler, self.dispatcher.history
-        thrifty = True
+        thrifty, count = True, scheduler.count("find")
         space = Limited(
             whole, lambda found: context.within_limits(found.architecture) and (not thrifty or self._affordable(found))
         )
@@ -63,15 +63,14 @@ class Explorer:
             nonlocal thrifty
             # An extension goes on from where the schedule ended, and doesn't explore afresh.
             progress = 1.0 if extended else progress
-            trial = self._ask("find", strategy, progress)
-            if trial is None and thrifty and (scheduler.count("find") or not history.trials):
+            trial = self._ask("find", strategy, progress, last=bool(count and progress > 1 - 1.5 / count))
+            if trial is None and thrifty and (count or not history.trials):
                 thrifty = False  # a slow candidate is better than none
                 trial = self._ask("find", strategy, progress)
             return trial
 
         reason = self._run("find", scheduler.began, propose, proposer)
-        if greedy := strategy.greedy():
-            history.store.set(greedy=str(greedy.candidate.architecture))
+        proposer.record(history.store)
         return reason
 
     def confirm(self, starts: int) -> None:
@@ -171,7 +170,13 @@ class Explorer:
         return scheduler.judge(self.finisher, self.dispatcher.clock())
 
     def _ask(
-        self, stage: Stage, strategy: Strategy, progress: float, parent: int | None = None, judge: Judge | None = None
+        self,
+        stage: Stage,
+        strategy: Strategy,
+        progress: float,
+        parent: int | None = None,
+        judge: Judge | None = None,
+        last: bool = False,
     ) -> Trial | None:
         verdict, accepted = judge or self._judge(), list[Trial]()
 
@@ -184,7 +189,7 @@ class Explorer:
             accepted.extend([self._trial(job, seconds, reason)] if worth >= 1 else [])
             return worth >= 1
 
-        proposal = strategy.ask(progress, worthwhile, MOST_VETOES)
+        proposal = strategy.ask(progress, worthwhile, MOST_VETOES, last)
         return as_proposed(accepted[-1], proposal) if proposal else None
 
     def _donor_for(self, job: Job) -> Trial | None:
@@ -198,8 +203,7 @@ class Explorer:
         return donor if job.family.carries_weights and len(stems) == 1 and () not in stems else None
 
     def _epochs(self, stage: Stage) -> float | None:
-        plan = self.context.config.plan
-        return plan.find_epochs if stage == "find" else plan.tune_epochs
+        return self.context.config.plan.passes(stage)
 
     def _sized(self, stage: Stage, candidate: Candidate, parent: int | None = None) -> tuple[Job, float]:
         context, plan = self.context, self.context.config.plan

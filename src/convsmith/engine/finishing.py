@@ -50,10 +50,10 @@ class Finisher:
         promised = context.config.sensitivity or context.config.target_accuracy
         refit = plan.refit and not (promised and family.iterative)
         fidelity = Fidelity(
-            epochs=plan.finish_epochs or (epochs if family.iterative else 1),
+            epochs=plan.passes("finish") or (epochs if family.iterative else 1),
             least_steps=1,
             refit=refit and not plan.patience and context.val_images > _WORTH_REFITTING * len(context.data.rows),
-            patience=plan.patience,
+            patience=plan.patience * plan.copies,
             distilled=self.distilled and family.iterative,
         )
         fidelity = context.among(lanes, fidelity)
@@ -109,11 +109,12 @@ class Finisher:
         if not plan.finish_epochs:  # the fewest steps may pass the time, but by no more than the budget's tolerance
             steps = max(seconds / 2, _MOST_OVERRUN) * job.speed / min(trial.recipe["batch"], context.train_images)
             fidelity = replace(fidelity, least_steps=min(_FEWEST_STEPS, math.ceil(steps)))
+        if plan.promote and not plan.finish_epochs if plan.train_further is None else plan.train_further:
             # A network that isn't resized goes on from its weights. Further members start afresh, so as to differ.
             history = self.standings.history
             leader = history.leaders.get(trial.family)
             unused = leader and all(other.fidelity.warm_start != leader.id for other in earlier)
-            if plan.promote and leader and unused and leader.architecture == trial.architecture:
+            if leader and unused and leader.architecture == trial.architecture:
                 fidelity = replace(fidelity, warm_start=leader.id if history.has_weights(leader) else None)
         if inherited := context.inherited.get(trial.architecture):
             fidelity = replace(fidelity, warm_start=inherited.id)

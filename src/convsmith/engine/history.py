@@ -1,6 +1,5 @@
 """The trials of a run, in memory and in the store, with the files that they may still need."""
 
-import io
 import json
 import math
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from convsmith.core.trial import Stage, Trial
 from convsmith.core.work import Assignment, ImageFeatures, Outcome, Teacher
 from convsmith.engine.sharing import SharedFeatures, shares_features
 from convsmith.families import FAMILIES
-from convsmith.store import TEACHER_FEATURES, TEACHER_WEIGHTS, Store, write_atomically
+from convsmith.store import TEACHER_FEATURES, TEACHER_WEIGHTS, Store, replacing, write_arrays, write_atomically
 
 
 class TrialHistory:
@@ -59,11 +58,10 @@ class TrialHistory:
         trial = replace(trial, result=result, ended=now, arrival=self.results + 1)
         if outcome.weights and outcome.logits is not None and trial.merit > self.record_to_beat(trial):
             write_atomically(self.store.trial_file(trial.id, "weights"), outcome.weights)
-            np.save(buffer := io.BytesIO(), outcome.logits)
-            write_atomically(self.store.trial_file(trial.id, "logits"), buffer.getvalue())
+            with replacing(self.store.trial_file(trial.id, "logits")) as file:
+                np.save(file, outcome.logits)
             if outcome.features:
-                np.savez(buffer := io.BytesIO(), **outcome.features._asdict())
-                write_atomically(self.store.trial_file(trial.id, "features"), buffer.getvalue())
+                write_arrays(self.store.trial_file(trial.id, "features"), **outcome.features._asdict())
             if outcome.unrefitted:
                 write_atomically(self.store.trial_file(trial.id, "unrefitted"), outcome.unrefitted)
         if self._shared and outcome.features:

@@ -49,7 +49,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "space": "metaqnn",
         "metric": "accuracy",
         "qlearning": _PAPER_Q | {"alpha": 0.01},
-        "recipe": _ADAM | {"rate": 1e-3, "batch": 128, "restarts": 5},
+        "recipe": _ADAM
+        | {"rate": 1e-3, "batch": 128, "restarts": 5, "schedule": "step", "weight_decay": 5e-4, "mirror": True},
         "plan": _PLAIN_PLAN_AND_ONE_MODEL | _NO_TUNING | {"find_epochs": 20, "finish_epochs": 20},
     },
     "bayespaper": {
@@ -59,7 +60,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "recipe": _ADAM | {"rate": 1e-3, "batch": 32, "mirror": True, "flip": True, "turn": True, "contrast": 0.2},
         "plan": _PLAIN_PLAN_AND_ONE_MODEL
         | {"find_share": 0.25, "tune_share": 0.6, "tune_ratio": 1000 / 600, "stop_hopeless": True}
-        | {"find_epochs": 40, "tune_epochs": 60, "finish_epochs": 10_000, "patience": 50},
+        | {"find_epochs": 40, "tune_epochs": 60, "finish_epochs": 10_000, "patience": 50}
+        | {"copies": 8, "train_further": True},
         "tune": {
             "filters1": [16, 32, 48, 64],
             "filters2": [32, 64, 96, 128],
@@ -105,7 +107,7 @@ def configure(options: Mapping[str, Any]) -> Config:
     for option, value, known in (("space", config.space, SPACE_NAMES), ("strategy", config.strategy, STRATEGIES)):
         if value not in known and not value.startswith(CUSTOM):
             raise InputError(f"--{option}: '{value}' is unknown. {suggestion(value, known)}")
-    if config.backbone and (config.architecture or config.space not in WITH_BACKBONES):
+    if config.backbone and not config.architecture and config.space not in WITH_BACKBONES:
         raise InputError("--backbone joins the spaces auto, pretrained and subnetwork only")
     if config.space in ONLY_BACKBONES and not (config.pretrained or config.backbone):
         raise InputError(f"--space {config.space} and --no-pretrained contradict each other")

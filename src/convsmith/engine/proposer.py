@@ -6,6 +6,7 @@ from typing import Any
 
 from convsmith.core.trial import Trial
 from convsmith.spaces.base import Point
+from convsmith.store import LEARNED, Store
 from convsmith.strategies.base import Proposal, Strategy
 
 
@@ -28,6 +29,14 @@ class Proposer:
     def tell(self, trial: Trial) -> None:
         if trial.answers is not None:
             self.strategy.tell(self._point(trial), trial.result.merit)
+
+    def record(self, store: Store) -> None:
+        """What it has learned, unless another of the run's strategies had more to learn from."""
+        results = len(self.strategy.results)
+        if results >= store.get(LEARNED, {}).get("results", 0):
+            greedy = self.strategy.greedy(tried=True)
+            learned = {"results": results} | self.strategy.learned()
+            store.set(greedy=greedy and str(greedy.candidate.architecture), **{LEARNED: learned})
 
 
 def as_proposed(trial: Trial, proposal: Proposal) -> Trial:

@@ -101,6 +101,7 @@ class Screener:
             return as_proposed(replace(trial, planned_images=images, reason="Screening it takes a moment."), proposal)
 
         dispatcher.run("find", next_trial, on_result=proposer.tell)
+        proposer.record(dispatcher.history.store)
         return reason
 
     def _batch(self, strategy: Strategy, progress: float) -> Iterator[Proposal]:

@@ -1,7 +1,5 @@
 """What one search hands to another on the same images: frozen features, which no label has touched."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from convsmith.core.trial import Trial
@@ -19,10 +17,8 @@ def _key(architecture: str) -> str:
 
 
 class SharedFeatures:
-    def __init__(self, known: Iterable[tuple[Trial, ImageFeatures]] = ()) -> None:
+    def __init__(self) -> None:
         self._by_network: dict[str, ImageFeatures] = {}
-        for trial, features in known:
-            self.add(trial, features)
 
     def add(self, trial: Trial, new: ImageFeatures) -> None:
         if not shares_features(trial):

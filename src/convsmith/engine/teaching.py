@@ -1,6 +1,5 @@
 """Under a limit, a large network that can't be delivered may still teach the small one."""
 
-import io
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +16,7 @@ from convsmith.engine.standings import symmetries
 from convsmith.families import FAMILIES, family_of
 from convsmith.families.base import Bounds
 from convsmith.spaces.pretrained import PretrainedSpace, backbone_layers
-from convsmith.store import TEACHER_FEATURES, TEACHER_WEIGHTS, write_atomically
+from convsmith.store import TEACHER_FEATURES, TEACHER_WEIGHTS, write_arrays, write_atomically
 from convsmith.workers.tasks import Task, TaskError
 
 _LEAST_SIDE = 98
@@ -77,8 +76,7 @@ def worth_distilling(context: PlanningContext, dispatcher: Dispatcher, student: 
         except TaskError as error:
             dispatcher.listener.note(f"Going on without a teacher: {error}")
             return False
-        np.savez(buffer := io.BytesIO(), teacher.indices, teacher.features, teacher.axes, teacher.architecture)
-        write_atomically(store.folder / TEACHER_FEATURES, buffer.getvalue())
+        write_arrays(store.folder / TEACHER_FEATURES, teacher.indices, teacher.features, teacher.axes, teacher.architecture)
         if teacher.weights:
             write_atomically(store.folder / TEACHER_WEIGHTS, teacher.weights)
         about = {"architecture": trial.architecture, "score": result.score, "merit": result.merit}

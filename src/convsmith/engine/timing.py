@@ -67,7 +67,7 @@ class Timer:
         kinds = {file: (kind_of(one), int8) for (one, int8), file in files.items()}
         patience = 0 if self._references else min(_PATIENCE, _PATIENCE_SHARE * (context.config.budget or 0))
         for ((one, int8), file), latency in zip(files.items(), self._time(stage, kinds, 0, patience), strict=True):
-            self.correct(one, [Footprint(latency, 0, int8)])  # the two exporters' sizes differ
+            self.correct(one, [Footprint(latency, 0, int8)])  # untrained, it isn't tidied up, so its size says little
             self._references[str(one), int8] = file, latency
             self._references.setdefault(kinds[file], (file, latency))
 

@@ -33,7 +33,12 @@ def inherit(store: Store, dataset: Dataset, earlier: Store, old: Dataset) -> boo
     now_at = np.full(len(old.ids), -1)
     now_at[rows[rows >= 0]] = np.flatnonzero(rows >= 0)
     # Weights that have seen an image, or its relative, would flatter any score that it is now part of.
-    unspoilt = (dataset.splits[(rows >= 0) & (old.splits[rows] == TRAIN)] == TRAIN).all()
+    trained_on = old.splits == TRAIN
+    known_ids = {name for name, trained in zip(old.ids, trained_on.tolist(), strict=True) if trained}
+    was_trained_on = np.where(rows >= 0, trained_on[rows], [name in known_ids for name in dataset.ids])
+    groups = {name for name, trained in zip(old.groups, trained_on.tolist(), strict=True) if trained and name}
+    was_trained_on |= [name in groups for name in dataset.groups]  # its old images may all be gone
+    unspoilt = (dataset.splits[was_trained_on] == TRAIN).all()
     (store.folder / "trials").mkdir(exist_ok=True)
     for trial in (history.trials[key] for key in (earlier.get("delivered") or {}).get("trials", ())):
         if shares_features(trial) and (known := history.features(trial)):

@@ -42,6 +42,15 @@ def decisions_that_mattered(found: list[dict[str, Any]]) -> list[dict[str, Any]]
     return sorted((row for row in rows if row["share"] > 0.005), key=lambda row: -row["share"])[:8]
 
 
+def policy_changes(policies: list[tuple[int, dict[str, Any]]]) -> list[tuple[int, list[tuple[str, Any, bool]]]]:
+    """Each record of the greedy policy that differs from the last: its answers, and whether each is new."""
+    return [
+        (results, [(name, value, before.get(name) != value) for name, value in answers.items()])
+        for (_, before), (results, answers) in pairwise([(0, {}), *policies])
+        if answers != before
+    ]
+
+
 def rank_agreement(scored: list[dict[str, Any]]) -> tuple[int, int]:
     """Of the pairs of candidates that were trained again for longer: how many kept their order, and how many in all."""
     merits = {trial["id"]: trial["merit"] for trial in scored}

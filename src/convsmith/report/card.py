@@ -8,13 +8,15 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from convsmith.core.architecture import Architecture
+from convsmith.core.backbones import DEFAULTS
 from convsmith.core.config import Config, DataOptions
 from convsmith.core.trial import Trial
 from convsmith.families import FAMILIES
 from convsmith.report import wording
 from convsmith.report.repeating import repeat_command
 from convsmith.report.verdict import verdict
-from convsmith.store import Store, write_atomically
+from convsmith.store import BACKBONE_DESCRIPTIONS, Store, write_atomically
 
 # By the start of timm's name for the architecture.
 _CITATIONS = {
@@ -25,7 +27,7 @@ _CITATIONS = {
     "convnext": "Liu et al. 2022, A ConvNet for the 2020s",
     "inception_v3": "Szegedy et al. 2016, Rethinking the Inception Architecture for Computer Vision",
 }
-_KEPT_OPTIONS = ("preset", "metric", "int8", "backbone", "normal", "sensitivity", "target_accuracy")
+_KEPT_OPTIONS = ("int8", "normal", "sensitivity", "target_accuracy")
 
 
 def _as_text(value: object) -> str:
@@ -51,7 +53,9 @@ def _final_training(store: Store, trial: Trial, train_images: int, private: bool
     epochs = 1 if trial.result.scored_on > train_images else round(trial.result.images / images, 3)
     plan = {"find_epochs": 0.01, "finish_epochs": epochs, "tune_share": 0, "refit": trial.fidelity.refit}
     config["plan"] |= plan | {"adapt": False, "promote": False, "distil": False}
-    config |= {"architecture": trial.architecture, "trials": 1, "recipe": trial.recipe, "backbone": []}
+    config |= {"architecture": trial.architecture, "trials": 1, "recipe": trial.recipe}
+    if (layer := Architecture.parse(trial.architecture).backbone) and layer.name not in DEFAULTS:
+        config["backbone"] = stored["backbone"]
     return repeat_command(config | {"metric": store.get("metric")}, store.get("data"), private)
 
 
@@ -60,7 +64,7 @@ def write_card(store: Store, folder: Path, best: dict[str, Any]) -> None:
     private, members = store.get("private", False), store.trials(best["trials"])
     parts = [_pretrained_part(record, "In the model") for record in about.get("backbones", ())]
     teacher = (store.get("teacher") or {}).get("architecture", "") * any(t.fidelity.distilled for t in members)
-    described = store.get("backbone_descriptions", [])
+    described = store.get(BACKBONE_DESCRIPTIONS, [])
     parts += [_pretrained_part(record, "Its teacher") for record in described if f"({record['name']}," in teacher]
     hashes = {}
     for name in ("model.onnx", "model.py", "model.json"):

@@ -9,14 +9,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from convsmith.core.architecture import Architecture
 from convsmith.core.layers import Shape
-from convsmith.report import analysis, figures, wording
+from convsmith.report import analysis, figures, search_figures, wording
 from convsmith.report.evidence import Evidence
 from convsmith.report.overview import front_rows, leaderboard, overview
 from convsmith.report.pictures import data_url
 from convsmith.report.repeating import repeat_command
 from convsmith.report.tables import csv_file
 from convsmith.report.verdict import verdict
-from convsmith.store import OUT_OF_FOLD, PREDICTIONS, Store, write_atomically
+from convsmith.store import LEARNED, OUT_OF_FOLD, PREDICTIONS, Store, write_atomically
 
 _CSV_COLUMNS = (
     "id",
@@ -35,17 +35,23 @@ _CSV_COLUMNS = (
 Plots = dict[str, tuple[Any, ...]]  # by name: a function of `figures`, and its arguments
 
 
-def _search_parts(shown: dict[str, Any], metric: str, plots: Plots) -> dict[str, Any]:
+def _search_parts(shown: dict[str, Any], learned: dict[str, Any], metric: str, plots: Plots) -> dict[str, Any]:
     scored = [trial for trial in shown["trials"] if trial["score"] is not None]
     found = {trial["id"]: trial for trial in scored if trial["stage"] == "find"}
     in_order = list(found.values())
     if scored:
-        plots["search"] = (figures.best_so_far, scored, metric)
+        plots["search"] = (search_figures.best_so_far, scored, metric)
     if len(found) > 1:
         by_epsilon = all("epsilon" in trial for trial in in_order)
-        plots["strategy"] = (figures.rewards_by_epsilon if by_epsilon else figures.scores_with_trend, in_order, metric)
-        plots["pareto"] = (figures.pareto, in_order, shown["pareto"], metric)
+        draw = search_figures.rewards_by_epsilon if by_epsilon else search_figures.scores_with_trend
+        plots["strategy"] = (draw, in_order, metric)
+        plots["pareto"] = (search_figures.pareto, in_order, shown["pareto"], metric)
+    if learned.get("predictions"):
+        plots["surrogate"] = (search_figures.predictions, learned["predictions"])
+    if shown["greedy"] and learned.get("values"):
+        plots["values"] = (search_figures.action_values, learned["values"])
     return {
+        "policies": analysis.policy_changes(learned.get("policies", [])) if shown["greedy"] else [],
         "later": [trial for trial in leaderboard(scored) if trial["stage"] != "find"][:10],
         "found": leaderboard(in_order)[:10],
         "front": front_rows(shown),
@@ -61,7 +67,7 @@ def _model_parts(store: Store, shown: dict[str, Any], evidence: Evidence | None,
     members, (split, scores) = store.trials(best["trials"]), wording.held_out(best)
     by_folds = scores is best.get("cross_validation")
     if curves := [trial for trial in members if trial.result.curve]:
-        plots["curves"] = (figures.learning_curves, curves)
+        plots["curves"] = (search_figures.learning_curves, curves)
     with np.load(store.folder / (OUT_OF_FOLD if by_folds else PREDICTIONS)) as saved:
         rows, probabilities, labels = saved["rows"], saved["probabilities"], saved["labels"]
         said = saved["said"] if "said" in saved else probabilities.argmax(1)
@@ -105,7 +111,8 @@ def write_report(store: Store, status: str | None = None) -> Path:
     metric = wording.METRIC_NAMES.get(shown["metric"], "score")
     plots: Plots = {}
     (evidence := Evidence(store)).write_tables()
-    parts = _search_parts(shown, metric, plots) | _model_parts(store, shown, None if private else evidence, plots)
+    parts = _search_parts(shown, store.get(LEARNED, {}), metric, plots)
+    parts |= _model_parts(store, shown, None if private else evidence, plots)
 
     pictures = {name: figures.svg(*plot) for name, plot in plots.items()}
     for name, picture in pictures.items():

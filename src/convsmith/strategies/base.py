@@ -49,21 +49,29 @@ class Strategy(ABC):
     def epsilon(self, progress: float) -> float | None:
         return None
 
-    def greedy(self) -> Point[Any] | None:
-        """What the learned policy would pick with no exploration, if there is such a policy."""
+    def greedy(self, tried: bool = False) -> Point[Any] | None:
+        """What the learned policy would pick with no exploration, of all points or of those `tried`.
+
+        None if there is no such policy, or too few results to have learned it from.
+        """
         return None
 
+    def learned(self) -> dict[str, Any]:
+        """Its view of the results, as JSON for the report."""
+        return {}
+
     def ask(
-        self, progress: float, worthwhile: Callable[[Any], bool] | None = None, patience: int = 1
+        self, progress: float, worthwhile: Callable[[Any], bool] | None = None, patience: int = 1, last: bool = False
     ) -> Proposal | None:
         """The next point to try, or None when none is left. `progress` runs from 0 to 1.
 
-        It also gives up once `worthwhile` has refused every start and `patience` other candidates.
+        It also gives up once `worthwhile` has refused every start and `patience` other candidates. The `last` trial
+        goes to the greedy policy, if that is still untried.
         """
-        return next(self.proposals(progress, worthwhile, patience), None)
+        return next(self.proposals(progress, worthwhile, patience, last), None)
 
     def proposals(
-        self, progress: float, worthwhile: Callable[[Any], bool] | None = None, patience: int = 1
+        self, progress: float, worthwhile: Callable[[Any], bool] | None = None, patience: int = 1, last: bool = False
     ) -> Iterator[Proposal]:
         """As `ask`, and then on down the same order of preference."""
         refused: set[Hashable] = set()
@@ -78,7 +86,8 @@ class Strategy(ABC):
 
         by_chance = islice(self.random_points(rng), _RANDOM_DRAWS)
         in_order = islice(self.space.enumerate(), len(self.proposed) + _LONGEST_SCAN)
-        for point in chain(self._starts, own(), *((by_chance, in_order) if self.exhaustive else ())):
+        answer = filter(None, [self.greedy()] if last else ())
+        for point in chain(answer, self._starts, own(), *((by_chance, in_order) if self.exhaustive else ())):
             if self.is_new(point) and point.candidate not in refused and self.space.allows(point.candidate):
                 if worthwhile and not worthwhile(point.candidate):
                     refused.add(point.candidate)

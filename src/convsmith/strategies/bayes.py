@@ -39,6 +39,9 @@ class ModelBased(Strategy):
     def informed(self) -> bool:
         return len(self.results) >= self.config.bayes.initial
 
+    def learned(self) -> dict[str, Any]:
+        return {"predictions": self._surrogate.left_out()} if self._surrogate else {}
+
     def predictor(self) -> Any:
         # Imported late: scikit-learn takes most of a second, which a short search may never need to spend.
         from convsmith.strategies.surrogate import Surrogate

@@ -14,6 +14,10 @@ from convsmith.spaces.base import Decision, Point, Space, Step
 from convsmith.strategies.base import Proposal, Strategy
 
 
+_LOOK_AHEADS = 20  # episodes near the best steps, beside the neighbours of the best results
+_SNAPSHOT_GROWTH = 1.6  # of the number of results, from one record of the policy to the next
+
+
 def scheduled_epsilon(settings: QLearning, progress: float) -> float:
     progress, final = min(max(progress, 0.0), 1.0), settings.final_epsilon
     if settings.schedule == "table":
@@ -30,14 +34,63 @@ def scheduled_epsilon(settings: QLearning, progress: float) -> float:
 class EpsilonGreedy(Strategy):
     """Takes each decision at random with chance epsilon, and otherwise by its value."""
 
+    def __init__(self, space: Space[Any], config: Config | None = None) -> None:
+        super().__init__(space, config)
+        self._policies: list[tuple[int, dict[str, Any]]] = []  # the greedy answers after so many results
+
     def values(self, decision: Decision, steps: Sequence[Step]) -> Sequence[float]:
         raise NotImplementedError
 
     def epsilon(self, progress: float) -> float:
         return round(scheduled_epsilon(self.config.qlearning, progress), 4)
 
-    def greedy(self) -> Point[Any]:
-        return self.act(Random(self.config.seed), 0.0)
+    def greedy(self, tried: bool = False) -> Point[Any] | None:
+        """It needs as many results as there are values to choose among on its way."""
+        point = self._greedy(tried) if self.results else None
+        return point if point and len(self.results) >= sum(len(step[0].options) for step in point.steps) else None
+
+    def _greedy(self, tried: bool) -> Point[Any]:
+        """A step's value is only its share of the reward, so whole episodes are compared.
+
+        One that was tried is worth its reward, which is where replay would take it if the state were the whole prefix.
+        """
+        best, rng = self.best(3), Random(self.config.seed)
+        if tried:
+            return best[0]
+        hopeful = [self.act(rng, 0.0, jitter) for jitter in np.linspace(0, 0.3, _LOOK_AHEADS)]
+        hopeful += [point for parent in best for point in self.space.neighbours(parent, rng)]
+        worth = [(float(max(self._rewards())), best[0])]
+        for point in filter(self.is_new, hopeful):
+            if self.space.allows(point.candidate):
+                worth.append((self.expected_reward(point), point))
+        return max(worth, key=lambda pair: pair[0])[1]
+
+    def expected_reward(self, point: Point[Any]) -> float:
+        raise NotImplementedError
+
+    def _rewards(self) -> Sequence[float] | np.ndarray:
+        return self.ranks() ** 2  # differences among the best matter most
+
+    def _values_along(self, point: Point[Any]) -> list[float]:
+        steps = point.steps
+        return [self.values(own, steps[:place])[own.index(value)] for place, (own, value) in enumerate(steps)]
+
+    def tell(self, point: Point[Any], score: float | None) -> None:
+        super().tell(point, score)
+        self.learn()
+        if len(self.results) >= _SNAPSHOT_GROWTH * (self._policies[-1][0] if self._policies else 0):
+            self._policies.append((len(self.results), self._greedy(False).answers))
+
+    def learn(self) -> None:
+        """From the newest result."""
+
+    def learned(self) -> dict[str, Any]:
+        steps = self._greedy(True).steps if self.results else ()
+        values = [
+            {"decision": own.name, "options": own.options, "values": self.values(own, steps[:place]), "taken": value}
+            for place, (own, value) in enumerate(steps)
+        ]
+        return {"values": values, "policies": self._policies}
 
     def act(self, rng: Random, epsilon: float, jitter: float = 0.0) -> Point[Any]:
         def policy(decision: Decision, steps: Sequence[Step]) -> Any:
@@ -83,12 +136,20 @@ class TabularQ(EpsilonGreedy):
         """A table can't see that decisions interact, so some episodes follow the best one with one change."""
         if self.results and rng.random() < self.settings.near_best * (1 - self.epsilon(progress)):
             for best in self.best(3):
-                untried = filter(self.is_new, self.space.neighbours(best, rng))
-                yield from sorted(untried, key=lambda point: -self._worth(point) - rng.gauss(0, self.settings.jitter))
+                untried, jitter = filter(self.is_new, self.space.neighbours(best, rng)), self.settings.jitter
+                yield from sorted(untried, key=lambda own: -self.expected_reward(own) - rng.gauss(0, jitter))
         yield from super().candidates(rng, progress)
 
-    def _worth(self, point: Point[Any]) -> float:
-        return self._gain(self._moves(point))
+    def _greedy(self, tried: bool) -> Point[Any]:
+        """Under the Bellman update, a value holds the later steps already."""
+        if self.settings.update != "bellman":
+            return super()._greedy(tried)
+        if tried:
+            return max((point for point, _ in self.results), key=self._values_along)
+        return self.act(Random(self.config.seed), 0.0)
+
+    def expected_reward(self, point: Point[Any]) -> float:
+        return self.settings.initial_q + self._gain(self._moves(point))
 
     def _moves(self, point: Point[Any]) -> list[_Move]:
         return [_Move(self.table[self._state(d)], d.options[d.index(value)], d.options) for d, value in point.steps]
@@ -102,8 +163,8 @@ class TabularQ(EpsilonGreedy):
         self.memory += [self._episode_of[self.proposed[place].candidate] for place in proposal.repeats]
         super().register(proposal)
 
-    def tell(self, point: Point[Any], score: float | None) -> None:
-        super().tell(point, score)
+    def learn(self) -> None:
+        point, _ = self.results[-1]
         newest = self._episode_of[point.candidate] = len(self._episodes)
         self._episodes.append(self._moves(point))
         self.memory.append(newest)
@@ -115,7 +176,7 @@ class TabularQ(EpsilonGreedy):
 
     def _rewards(self) -> Sequence[float] | np.ndarray:
         if self.settings.reward == "rank":
-            return self.ranks() ** 2  # differences among the best matter most
+            return super()._rewards()
         worst = min([0.0, *(score for _, score in self.results if score > -math.inf)])
         return [max(score, worst) for _, score in self.results]
 

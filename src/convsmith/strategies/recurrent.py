@@ -143,6 +143,9 @@ class Hybrid(_Recurrent, EpsilonGreedy):
         expected = 0.5 + (scores.gather(-1, taken)[..., 0] * exists).sum(1)  # the tabular agent's shared update
         return (expected - ranks[places] ** 2).square().mean()
 
+    def expected_reward(self, point: Point[Any]) -> float:
+        return 0.5 + sum(self._values_along(point))
+
     def values(self, decision: Decision, steps: Sequence[Step]) -> Sequence[float]:
         self.catch_up()
         return self.network.next(decision, steps).tolist()

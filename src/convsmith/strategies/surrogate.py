@@ -68,20 +68,9 @@ class Surrogate:
 
     def predictor(self) -> Callable[[Sequence[Point[Any]]], tuple[np.ndarray, np.ndarray]]:
         """A function from points to their means and deviations, less the mean of the best result so far."""
-        self._fit_kernel()
-        ranks = self._strategy.ranks()
-        kept = _spread(ranks, _CONDITIONED_ON)
-        known = [self._strategy.results[place][0] for place in kept]
         pending = self._strategy.pending
-        columns: dict[Hashable, int] = {}
-        inputs = encode(known + pending, columns)
-        lengths = np.array([self._lengths.get(key, _USUAL_LENGTH) for key in columns] or [1.0])
-        # One more column takes in all the features that no known point has.
-        inputs = np.pad(inputs / lengths, ((0, 0), (0, 1)))
-        process = GaussianProcessRegressor(
-            ConstantKernel(self._signal) * Matern(nu=2.5), alpha=self._noise, optimizer=None
-        )
-        targets = _targets(ranks)[kept]
+        known, targets, columns, lengths, inputs = self._conditioning(pending, _CONDITIONED_ON)
+        process = GaussianProcessRegressor(self._kernel, alpha=self._noise, optimizer=None)
         believed = process.fit(inputs[: len(known)], targets).predict(inputs)
         if pending:  # believe the mean at each pending point, which leaves no doubt to explore there
             process.fit(inputs, np.concatenate([targets, believed[len(known) :]]))
@@ -93,6 +82,32 @@ class Surrogate:
             return mean - believed.max(), np.maximum(deviation, 1e-9)
 
         return predict
+
+    def left_out(self) -> list[list[float]]:
+        """For each result its rank from 0 to 1, and the mean and deviation that the others predict for that."""
+        _, targets, _, _, inputs = self._conditioning([], _FITTED_ON)
+        precision = np.linalg.inv(self._kernel(inputs) + self._noise * np.eye(len(inputs)))
+        variances = 1 / precision.diagonal()
+        columns = np.stack([targets, targets - precision @ targets * variances, np.sqrt(variances)], 1)
+        return (columns / math.sqrt(12) + [0.5, 0.5, 0]).round(4).tolist()
+
+    @property
+    def _kernel(self) -> Any:
+        return ConstantKernel(self._signal) * Matern(nu=2.5)
+
+    def _conditioning(
+        self, pending: list[Point[Any]], most: int
+    ) -> tuple[list[Point[Any]], np.ndarray, dict[Hashable, int], np.ndarray, np.ndarray]:
+        """The known points, their targets, the features' columns and lengths, and the rows of those and the pending."""
+        self._fit_kernel()
+        ranks = self._strategy.ranks()
+        kept = _spread(ranks, most)
+        known = [self._strategy.results[place][0] for place in kept]
+        columns: dict[Hashable, int] = {}
+        inputs = encode(known + pending, columns)
+        lengths = np.array([self._lengths.get(key, _USUAL_LENGTH) for key in columns] or [1.0])
+        # One more column takes in all the features that no known point has.
+        return known, _targets(ranks)[kept], columns, lengths, np.pad(inputs / lengths, ((0, 0), (0, 1)))
 
     def _fit_kernel(self) -> None:
         """Refit only at set counts of results, so that a resumed run has the same model."""

@@ -211,8 +211,8 @@ class Trainer:
 
     def _end(self) -> None:
         now = self.progress
-        # A falling rate ends properly whenever time does. A constant one was promised its epochs.
-        now.cut_short |= self.recipe.schedule == "constant" and now.step < self.steps and not self.fidelity.patience
+        # A rate that falls to zero ends properly whenever time does. Any other was promised its epochs.
+        now.cut_short |= self.recipe.schedule != "linear" and now.step < self.steps and not self.fidelity.patience
         if self._best_weights and self.val_logits is None and self._validation_score() < now.best_score:
             self.network.load_state_dict(self._best_weights)
 
@@ -221,6 +221,8 @@ class Trainer:
         factor = _RESTART_RATE**self.progress.restarts * (_CARRIED_RATE if self.job.donor else 1)
         if share < recipe.warmup:
             return factor * max(share / recipe.warmup, 0.05)
+        if recipe.schedule == "step":
+            return factor * recipe.step_factor ** (self.progress.step * self.batch / len(self.train) // recipe.step_epochs)
         return factor * ((1 - share) / (1 - recipe.warmup) if recipe.schedule == "linear" else 1.0)
 
     def _scoring_steps(self) -> float:
