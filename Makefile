@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Most of PyTorch is never imported, so only what is gets compiled.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test
 
@@ -11,7 +13,6 @@ test: .venv/.development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 $(BIN)/python:
@@ -23,5 +24,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.development: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.[dev]'
+	$(BIN)/python -m pip install -q --no-compile -e '.[dev]'
 	touch $@ .venv/.product

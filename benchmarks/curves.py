@@ -30,13 +30,13 @@ from convsmith.core.config import Config
 from convsmith.core.layers import Pretrained, Softmax
 from convsmith.core.trial import Fidelity, Trial
 from convsmith.core.work import Assignment
-from convsmith.data.audit import IMBALANCE
 from convsmith.data.dataset import INDEX, Dataset
 from convsmith.data.preparation import prepare
 from convsmith.engine.recipes import recipe_for
 from convsmith.spaces.networks import Candidate
 from convsmith.spaces.pretrained import backbone_layers
 from convsmith.spaces.staged import ModernSpace
+from convsmith.tasks import Classification, task_of
 
 METHOD = (
     "benchmarks/curves.py. Each set's training data alone, decoded and split as a search does it. One seed. Sets under "
@@ -70,15 +70,16 @@ def folds_of(work, name):
 
 
 def metric_of(data):
-    counts = np.bincount(data.labels)
-    return "balanced_accuracy" if counts.max() >= IMBALANCE * counts[counts > 0].min() else "accuracy"
+    return Classification.default_metric(data.labels)
 
 
 def assignment(job, data):
     architecture, metric, train = Architecture.parse(job.architecture), metric_of(data), int((data.folds > 0).sum())
     candidate = Candidate(architecture, (("unfreeze", float(job.family != "frozen")),))
     _, params, macs = architecture.cost(data.problem.shape)
-    recipe = recipe_for(candidate, params, Config(), metric, train, job.images / train, job.symmetries or ())
+    recipe = recipe_for(
+        candidate, params, Config(), Classification(metric), train, job.images / train, job.symmetries or ()
+    )
     trial = Trial("find", job.architecture, recipe, Fidelity(job.images / train), params, macs, 0.0)
     return Assignment(trial, 0, metric, check_symmetries=job.symmetries is None, pause_after=np.inf)
 
@@ -114,7 +115,9 @@ def frozen(job, rotations):
             order = read(data, images)
             known = torch.stack([features[row] for row in data.rows[order]])
             given = assignment(job, data)
-            head = fit_head(data, order, known, given.metric, given.trial.recipe["balance"], refit=False)
+            head = fit_head(
+                data, order, known, task_of(data.problem, given.metric), given.trial.recipe["balance"], refit=False
+            )
             logits.append(head.logits[data.folds[order] == 0])
         records.append({"images": images, "logits": logits})
     return records

@@ -3,15 +3,13 @@
 FOLDER holds the sets, as for versus.py, whose runs are used again.
 """
 
-import argparse
 import csv
-import json
 import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
-from harness import CONVSMITH, commit, print_table, saved, timed
+from harness import CONVSMITH, run_parts, timed
 from PIL import Image
 from scipy.ndimage import distance_transform_edt
 from versus import SECONDS, kept_run, ours, percent
@@ -19,6 +17,7 @@ from versus import SECONDS, kept_run, ours, percent
 import convsmith
 
 KINDS = ("elpv", "flowers", "histology")
+SCRATCH = 30, ("--no-pretrained",)
 
 
 def table(path):
@@ -51,11 +50,11 @@ def sensitivity(folder):
     return {name: [scores[name], *scores["intervals"][name]] for name in ("sensitivity", "specificity")}
 
 
-def unfamiliar(folder):
+def unfamiliar(folder, runs=((SECONDS, ()), SCRATCH)):
     """The share flagged: of all of a model's own test images, of 100 of each other set's, and of blank frames."""
     shares = {}
     for name in KINDS:
-        for seconds, options in ((SECONDS, ()), (30, ("--no-pretrained",))):
+        for seconds, options in runs:
             own = ours(folder / name, seconds, *options)["scores"]["unfamiliar"]
             model = convsmith.load(kept_run(" ".join([name, str(seconds), *options])))
             others = {other: images(folder / other, "test") for other in KINDS if other != name}
@@ -134,16 +133,28 @@ def commands(folder):
     return seconds
 
 
+def budgets(folder):
+    """Seconds of `--folds` and `update`, each with a budget of 30 s, on few images and on ten times the usual 5,000."""
+    with np.load(folder / "mnist" / "train.npz") as arrays:
+        pixels, labels, seconds = arrays["images"], arrays["labels"], {}
+    for count in (200, 50_000):
+        old, new, before, after = (kept_run(f"budgets {name}") for name in ("old.npz", "new.npz", "before", "after"))
+        for path, end in ((old, count), (new, count + count // 10)):
+            np.savez(path, images=pixels[:end], labels=labels[:end])
+        for run in (before, after):
+            shutil.rmtree(run, ignore_errors=True)
+        options = "--budget", 30, "--folds", 3, "--no-pretrained"
+        seconds[f"--folds {count}"] = timed(*CONVSMITH, "search", old, "--out", before, *options)[1]["seconds"]
+        code = f"import convsmith; convsmith.update({str(before)!r}, {str(new)!r}, {str(after)!r})"
+        seconds[f"update {count}"] = timed(sys.executable, "-c", code)[1]["seconds"]
+    return seconds
+
+
 def main():
-    parts = {part.__name__: part for part in (sensitivity, unfamiliar, heat, suspects, folds, commands)}
+    parts = {part.__name__: part for part in (sensitivity, unfamiliar, heat, suspects, folds, commands, budgets)}
+    parts["unfamiliar_from_scratch"] = lambda folder: unfamiliar(folder, [SCRATCH])
     parts |= {f"update_{name}": lambda folder, name=name: update(folder, name) for name in ("flowers", "gtsrb")}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=lambda path: Path(path).resolve())
-    parser.add_argument("parts", nargs="+", choices=parts)
-    args = parser.parse_args()
-    for part in args.parts:
-        result = saved("evidence", lambda part=part: parts[part](args.folder), commit=commit(), part=part)
-        print_table((part, ""), [(key, json.dumps(value)) for key, value in result.items()])
+    run_parts("evidence", __doc__, parts)
 
 
 if __name__ == "__main__":

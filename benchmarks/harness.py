@@ -1,5 +1,6 @@
 """What the benchmarks share: results that are saved as they come, and timing a command."""
 
+import argparse
 import json
 import os
 import subprocess
@@ -67,6 +68,17 @@ def _memory_of(process):
                     if name in totals:
                         totals[name] += int(value) * 1024
     return {"pss_gb": round(totals["Pss:"] / 1e9, 2), "anonymous_gb": round(totals["Pss_Anon:"] / 1e9, 2)}
+
+
+def run_parts(benchmark, description, parts):
+    """A benchmark's main program, where each part is a function of the folder of sets that returns a dict."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("folder", type=lambda path: Path(path).resolve())
+    parser.add_argument("parts", nargs="+", choices=parts)
+    args = parser.parse_args()
+    for part in args.parts:
+        result = saved(benchmark, lambda part=part: parts[part](args.folder), commit=commit(), part=part)
+        print_table((part, ""), [(key, json.dumps(value)) for key, value in result.items()])
 
 
 def print_table(header, rows):

@@ -1,13 +1,10 @@
 """Large images: `python benchmarks/large.py FOLDER PART...`. FOLDER holds the sets, as for versus.py."""
 
-import argparse
-import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 from evidence import images, searched
-from harness import CONVSMITH, commit, print_table, saved, timed
+from harness import CONVSMITH, run_parts, timed
 from PIL import Image
 from versus import SECONDS, kept_run, ours
 
@@ -53,13 +50,7 @@ def memory(folder):
 def main():
     parts = {"other_patients": other_patients, "memory": memory}
     parts |= {f"fifth{seed}": lambda folder, seed=seed: a_fifth(folder, seed) for seed in range(3)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=lambda path: Path(path).resolve())
-    parser.add_argument("parts", nargs="+", choices=parts)
-    args = parser.parse_args()
-    for part in args.parts:
-        result = saved("large", lambda part=part: parts[part](args.folder), commit=commit(), part=part)
-        print_table((part, ""), [(key, json.dumps(value)) for key, value in result.items()])
+    run_parts("large", __doc__, parts)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from convsmith.core.work import Problem
 from convsmith.engine import forecast
 from convsmith.engine.jobs import features_of
 from convsmith.spaces.networks import Candidate
+from convsmith.tasks import Classification
 
 # No curve varies these: a family of the user's own, training values near the usual ones, and a sub-network's design.
 UNFITTED = {"images:": [-0.3, 0.15], "recipe:": [0.0, 0.05], "subnetwork:": [0.0, 0.3]}
@@ -36,7 +37,7 @@ def observations(name):
         )
         for r in facts["records"]
     ]
-    return seen, forecast.guessing_error(np.array(facts["counts"]), facts["metric"])
+    return seen, Classification(facts["metric"]).guessing_error(np.repeat(range(len(facts["counts"])), facts["counts"]))
 
 
 def fit(names, rounds=40):

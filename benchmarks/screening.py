@@ -25,6 +25,7 @@ from convsmith.data.preparation import prepare
 from convsmith.data.splits import TEST
 from convsmith.engine.recipes import recipe_for
 from convsmith.spaces.networks import Candidate
+from convsmith.tasks import Classification
 
 NETWORKS, EPOCHS = 20, 8
 
@@ -34,7 +35,7 @@ def finished(data, text):
 
     def measure():
         candidate, images = Candidate(Architecture.parse(text), (("unfreeze", 0.7),)), np.count_nonzero(data.folds)
-        recipe = recipe_for(candidate, 0, Config(), "accuracy", images, EPOCHS, ["mirror"])
+        recipe = recipe_for(candidate, 0, Config(), Classification("accuracy"), images, EPOCHS, ["mirror"])
         trial = Trial("finish", text, recipe, Fidelity(EPOCHS), 0, 0, 0)
         result = run_trial(data, Assignment(trial, 0, "accuracy", pause_after=1e9)).result
         return {"accuracy": result.score, "merit": result.merit}

@@ -15,11 +15,11 @@ from sklearn.preprocessing import FunctionTransformer
 from support import QUICK, class_folders, labelled, save
 
 import convsmith
-from convsmith.store import Store
 from convsmith.core.layers import Dense
 from convsmith.core.work import Machine
 from convsmith.engine.exporting import Exporter
 from convsmith.engine.resources import Resources
+from convsmith.store import Store
 
 
 class Perceptrons(convsmith.NetworkSpace):

@@ -126,7 +126,8 @@ def test_predict_replaces_only_predictions(root, tmp_path):
     for _ in range(2):
         cli("predict", root / "run", image, "--out", out)
     header, row = out.read_text("utf-8").splitlines()
-    for content in (image.read_bytes(), b"id,label\n1,cat", f"{header},my verdict\n{row},wrong".encode()):
+    edited = f"{header},my verdict\n{row},wrong", f"{header}\n{row.rpartition(',')[0]},check this one"
+    for content in (image.read_bytes(), b"id,label\n1,cat", *map(str.encode, edited)):
         out.write_bytes(content)
         assert "--out" in cli("predict", root / "run", image, "--out", out, status=2).stderr
         assert out.read_bytes() == content

@@ -137,7 +137,7 @@ class TestArrays:
             "no 'labels'": {"images": images},
             "60 images": {"images": images, "labels": labels[1:]},
             "volumes": {"images": np.zeros((60, 8, 8, 8)), "labels": labels},
-            "several values": {"images": images, "labels": np.ones((60, 3))},
+            "several values": {"images": images, "labels": np.full((60, 3), 2)},
             "needs the arrays": {"pictures": images},
         }
         for words, content in cases.items():

@@ -7,9 +7,9 @@ from sklearn.metrics import brier_score_loss
 
 from convsmith import metrics
 from convsmith.engine.familiarity import fitted, with_limit
-from convsmith.engine.suspects import suspicion
 from convsmith.engine.thresholds import normal_threshold, sure_threshold
-from convsmith.runtime.decision import Rule
+from convsmith.runtime.decision import ClassRule
+from convsmith.tasks import Classification
 
 
 @pytest.mark.parametrize(("groups", "size"), [(50, 1), (300, 1), (40, 6)])
@@ -39,7 +39,7 @@ def test_the_answers_that_are_not_flagged_reach_the_target_in_most_draws():
 
 
 def test_the_rule_names_the_normal_class_only_over_its_threshold():
-    rule = Rule(np.ones(3), normal=0, normal_above=0.8, sure_from=0.6)
+    rule = ClassRule("abc", np.ones(3), normal=0, normal_above=0.8, sure_from=0.6)
     probabilities = np.array([[0.9, 0.1, 0], [0.8, 0.05, 0.15], [0.1, 0.7, 0.2]])
     assert rule.votes(probabilities).argmax(1).tolist() == [0, 2, 1]
     assert rule.unsure(probabilities).tolist() == [False, True, False]
@@ -94,5 +94,5 @@ def test_the_distance_is_mahalanobiss_and_its_limit_spares_fresh_images(monkeypa
 def test_a_flipped_label_is_suspected_and_its_true_class_suggested():
     rng, truth = np.random.default_rng(0), np.arange(300) % 3
     labels = np.where(np.arange(300) < 10, (truth + 1) % 3, truth)
-    suggested, scores = suspicion(6 * np.eye(3)[truth] + rng.normal(size=(300, 3)), labels)
+    suggested, scores = Classification("accuracy").suspicion(6 * np.eye(3)[truth] + rng.normal(size=(300, 3)), labels)
     assert set((-scores).argsort()[:10]) == set(range(10)) and (suggested[:10] == truth[:10]).all()

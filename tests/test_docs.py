@@ -5,7 +5,9 @@ import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import tifffile
 import typer
 from support import QUICK, class_folders
 
@@ -57,6 +59,20 @@ def test_the_two_jobs(workplace):
             assert not app(shlex.split(line)[1:], standalone_mode=False), line
     assert len(list(workplace.glob("heat-maps/*.png"))) == 3
     assert len((workplace / "study/out_of_fold.csv").read_text().splitlines()) == 25
+
+
+def test_the_other_tasks(workplace):
+    rng, files = np.random.default_rng(0), sorted(workplace.glob("photos/*/*"))
+    rows = [f"{file},{file.parent.name}{';dark' * (place % 3 == 0)}" for place, file in enumerate(files)]
+    (workplace / "findings.csv").write_text("\n".join(["path,labels", *rows]))
+    (workplace / "wear.csv").write_text("\n".join(["path,wear", *(f"{file},{rng.random()}" for file in files)]))
+    for place in range(20):
+        (folder := workplace / "volumes" / ("ill", "well")[place % 2]).mkdir(parents=True, exist_ok=True)
+        tifffile.imwrite(folder / f"{place}.tif", rng.integers(255, size=(6, 8, 8), dtype=np.uint8))
+    for block in blocks(ROOT / "docs/tasks.md", "sh"):
+        for line in block.splitlines():
+            assert not app(shlex.split(line)[1:], standalone_mode=False), line
+    assert (workplace / "heat-maps/index.csv").read_text().startswith("id,label,picture,x,y,z\n")
 
 
 def test_the_reference_lists_every_option_and_setting():

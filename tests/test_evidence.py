@@ -17,6 +17,7 @@ import pytest
 import torch
 from rich.console import Console
 from rich.live import Live
+from scipy.ndimage import gaussian_filter
 from support import QUICK, cli, labelled, save, trial_of
 
 import convsmith
@@ -61,6 +62,12 @@ def parts(tmp_path_factory):
     options = {"normal": "sound", "sensitivity": 0.8, "target_accuracy": 0.8, "trials": 1, "workers": 1, "plan": PLAN}
     convsmith.train(SPOT_FINDER, root / "data", root / "run", progress=False, guess_groups="none", **options)
     return root
+
+
+def test_an_image_out_of_focus_is_unfamiliar(parts):
+    rng = np.random.default_rng(2)
+    blurred = [gaussian_filter(part(rng, None), (1.5, 1.5, 0)) for _ in range(10)]
+    assert {answer.flag for answer in convsmith.load(parts / "run").answers(blurred)} == {"unfamiliar"}
 
 
 def test_predict_and_model_py_apply_one_rule_and_flag_a_blank_frame(parts, tmp_path):
@@ -131,7 +138,9 @@ def test_a_heat_maps_mean_is_the_lead_of_the_class(text):
     outputs = tapped(torch.randn(1, 64, 64, 3))
     (entries, heads), values = tapped.maps(outputs, [2.0]), dict(zip(tapped.tapped, outputs[1:], strict=True))
     maps, odds = [(own, values[own["name"]].numpy(), heads[own["name"]]) for own in entries], outputs[0][0].numpy()
-    assert activation_heat(maps, odds, 1, (64, 64)).mean() == pytest.approx(np.log(odds[1] / odds[0]), rel=0.05)
+    assert activation_heat(maps, np.array([-1.0, 1]), (64, 64)).mean() == pytest.approx(
+        np.log(odds[1] / odds[0]), rel=0.05
+    )
 
 
 def test_wrong_labels_head_the_suspects_and_an_update_keeps_every_split(parts, tmp_path):

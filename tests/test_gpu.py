@@ -334,7 +334,7 @@ def test_every_familys_step_runs_on_the_meta_device(use, data, monkeypatch, untr
 
 def test_a_cards_test_scores_count_only_if_the_onnx_file_agrees():
     truth, rows = np.random.default_rng(0).random((100, 2)), np.arange(20, 80)
-    model = SimpleNamespace(judge_rows=lambda pixels, rows: (pixels[rows], {}))
+    model = SimpleNamespace(judge_rows=lambda pixels, rows: (pixels[rows], {}), rule=SimpleNamespace(unit=1))
     close = truth[rows] + 1e-5
     assert checked((close, {}), model, truth, rows)[0] is close
     for refused in (None, (close + 0.01, {}), (close * np.nan, {})):

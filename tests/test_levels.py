@@ -75,3 +75,9 @@ def test_training_images_on_two_scales_are_refused():
     images = [SCALES["12-bit" if i < 50 else "16-bit"](image) for i, image in enumerate(IMAGES)]
     with pytest.raises(InputError, match="two scales of levels: 50 reach"):
         inspect((images, LABELS))
+
+
+def test_a_dark_16_bit_image_is_refused_though_its_lowest_level_is_not_zero():
+    layout = runtime.Layout(2, 2, 1, False, 0, format_version=2, lowest=0, least_peak=30_000, highest=40_000)
+    with pytest.raises(runtime.Unreadable, match="from 5 to 90"):
+        runtime.conformed(np.array([5, 20, 40, 90], np.uint16).reshape(2, 2, 1), layout)

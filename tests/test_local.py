@@ -20,6 +20,7 @@ from convsmith.data.layouts import detail_layout
 from convsmith.modules.network import Network
 from convsmith.modules.pooling import Attention, pooled
 from convsmith.runtime import Layout
+from convsmith.tasks import task_of
 from convsmith.training import heads, int8
 from convsmith.training.augment import augment
 
@@ -75,7 +76,9 @@ def test_the_head_and_its_held_out_logits_are_scikit_learns_weighted_ridge(tmp_p
     data = training_data_of(tmp_path, images[kept], labels[kept])
     monkeypatch.setattr(heads, "_RIDGES", (0.3,))
     features = torch.randn(55, 70, generator=torch.Generator().manual_seed(0))
-    head = heads.fit_head(data, np.arange(55), features, "balanced_accuracy", balance=1, refit=False)
+    head = heads.fit_head(
+        data, np.arange(55), features, task_of(data.problem, "balanced_accuracy"), balance=1, refit=False
+    )
     centre, spread = heads.standardising(features[data.folds > 0])
     x, weights = np.c_[(features - centre) / spread / 70**0.5, np.ones(55)], 55 / 2 / np.bincount(data.labels)
     for fold in range(5):

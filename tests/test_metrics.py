@@ -4,8 +4,8 @@ from scipy import stats
 from sklearn import metrics as reference
 
 from convsmith import metrics
-from convsmith.engine.calibration import calibrate
 from convsmith.report.wording import score_lines
+from convsmith.tasks import Classification
 
 
 def guesses(seed, count=300, classes=4):
@@ -111,7 +111,7 @@ def test_calibration_recovers_bayes_rule_however_classes_were_drawn(balance):
     x = rng.normal(2.0 * labels)
     likelihoods = np.c_[stats.norm.logpdf(x), stats.norm.logpdf(x, 2)]
     logits = 0.6 * (likelihoods + (1 - balance) * np.log(shares))
-    fitted = calibrate(logits, labels, 1000 * shares, balance, "balanced_accuracy")
-    probabilities = fitted.probabilities(logits)
+    fitted = Classification("balanced_accuracy").calibrate(logits, labels, balance)
+    probabilities = fitted.outputs(logits)
     np.testing.assert_allclose(probabilities, metrics.softmax(likelihoods + np.log(shares)), atol=0.04)
     assert np.mean((probabilities * fitted.class_weights).argmax(1) == (x > 1)) > 0.98

@@ -22,7 +22,7 @@ from convsmith.engine.context import PlanningContext, candidate_of
 from convsmith.engine.costs import Costs
 from convsmith.engine.finishing import Finisher
 from convsmith.engine.footprints import Footprints
-from convsmith.engine.forecast import Forecast, Observation, guessing_error
+from convsmith.engine.forecast import Forecast, Observation
 from convsmith.engine.history import TrialHistory
 from convsmith.engine.portfolio import Portfolio
 from convsmith.engine.recipes import recipe_for
@@ -34,6 +34,7 @@ from convsmith.families.scratch import widest
 from convsmith.spaces.networks import Candidate
 from convsmith.spaces.staged import ModernSpace, RecurrentSpace, ResidualSpace
 from convsmith.store import Store, write_atomically
+from convsmith.tasks import Classification
 
 SHAPE = Shape(3, 32, 32)
 TWO_STAGES = "Conv(8,1) Conv(16,1) GlobalMax Softmax(2)"
@@ -101,7 +102,7 @@ def test_a_family_has_its_say_by_the_error_of_its_average(tmp_path):
     choice = combined(trials, history, context)
     # Its 40 images can't show an error under 5%, which keeps the flawless family from having all the say.
     assert choice.scales[0] / 20 < choice.scales[2] < choice.scales[0] / 5
-    assert (choice.probabilities.round() == truth).all()
+    assert (metrics.softmax(choice.logits).round() == truth).all()
 
 
 def test_more_time_gives_a_larger_teacher_and_too_little_none(tmp_path):
@@ -125,7 +126,9 @@ def test_more_time_gives_a_larger_teacher_and_too_little_none(tmp_path):
     ],
 )
 def test_only_a_network_that_could_memorise_its_images_sees_them_distorted(params, images, epochs, distortions):
-    recipe = recipe_for(Candidate(Architecture.parse(TWO_STAGES)), params, Config(), "accuracy", images, epochs, ())
+    recipe = recipe_for(
+        Candidate(Architecture.parse(TWO_STAGES)), params, Config(), Classification("accuracy"), images, epochs, ()
+    )
     assert {name for name in ("cutout", "calm", "zoom") if recipe[name]} == distortions
 
 
@@ -210,7 +213,7 @@ def test_the_error_of_guessing_is_that_of_a_model_that_ignores_the_images(metric
     counts = np.array([600, 300, 100])
     logits = np.tile(np.log(counts) * (metric == "accuracy"), (1000, 1))
     merit = metrics.merit(logits, np.repeat([0, 1, 2], counts), metric)
-    assert guessing_error(counts, metric) == pytest.approx(1 - merit, abs=1e-3)
+    assert Classification(metric).guessing_error(np.repeat([0, 1, 2], counts)) == pytest.approx(1 - merit, abs=1e-3)
 
 
 def test_speed_follows_the_measurements_of_the_most_alike_trials():

@@ -82,6 +82,7 @@ def test_a_local_backbone_races_and_its_model_opens_without_it(tmp_path, monkeyp
         run.module()(torch.tensor(images).float()).detach(), run.predict_proba(images), atol=1e-3
     )
     assert sum(weight.numel() for weight in run.module().parameters()) == run.best["params"]
+    assert "--backbone 'My Pathology'" in (tmp_path / "run/model/README.md").read_text("utf-8")
     cli("report", tmp_path / "run")
     assert "gone or has changed" in cli("resume", tmp_path / "run", "--trials", 1, status=2).stderr
 

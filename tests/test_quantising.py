@@ -26,6 +26,7 @@ from convsmith.export.taps import Tapped
 from convsmith.modules.network import Network
 from convsmith.modules.predictor import Predictor
 from convsmith.runtime.model import open_session
+from convsmith.tasks import Classification
 
 
 def test_sizes_are_read_as_people_write_them():
@@ -71,9 +72,9 @@ def test_a_size_that_only_int8_meets_is_met_and_that_file_is_the_one_scored(tmp_
 def test_the_harm_of_noise_is_the_rise_in_the_loss():
     logits, labels = np.array([[1.0, 0], [0, 1]]), np.array([0, 1])
     plain, noisy = expit(-1) ** 2, (expit(-3) ** 2 + expit(1) ** 2) / 2
-    harm = metrics.harm_of_noise(np.array([[2.0, 0]]), logits, labels, "accuracy")
+    harm = Classification("accuracy").harm_of_noise(np.array([[2.0, 0]]), logits, labels)
     assert harm == pytest.approx((noisy - plain) / (plain + 0.005))
-    assert metrics.harm_of_noise(np.array([[3.0, 3]]), logits, labels, "accuracy") == pytest.approx(0)
+    assert Classification("accuracy").harm_of_noise(np.array([[3.0, 3]]), logits, labels) == pytest.approx(0)
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def test_the_roc_curve_encloses_the_auc():
 def test_figures_are_valid_and_small_whatever_the_classes(classes):
     rng = np.random.default_rng(0)
     probabilities, labels = rng.dirichlet(np.ones(len(classes)), 2000), np.arange(2000) % len(classes)
-    plots = (figures.confusion, probabilities.argmax(1)), (figures.roc, probabilities)
+    plots = (figures.confusion, probabilities), (figures.roc, probabilities)
     pictures = [figures.svg(draw, answers, labels, classes) for draw, answers in plots]
     assert sum(map(len, pictures)) < 500_000
     assert ("$a$ & <b>" in "".join(ET.fromstring(pictures[0]).itertext())) == (len(classes) == 2)

@@ -183,7 +183,7 @@ def test_the_greedy_policy_looks_past_a_first_step_that_pays_less_than_stopping(
 
 
 def test_the_last_trial_goes_to_an_untried_greedy_policy():
-    space = TableSpace({name: (0, 1) for name in "abcd"})
+    space = TableSpace(dict.fromkeys("abcd", (0, 1)))
     agent = TabularQ(space, Config())
     for point in space.enumerate():
         if sum(point.candidate) < 4:
@@ -208,10 +208,10 @@ def test_left_out_predictions_are_those_of_a_process_fitted_without_each():
 
 
 def test_strategies_are_compared_on_a_table(tmp_path):
-    rows = [f"{a},{b},{10 * a + b}" for a in range(3) for b in range(3) if (a, b) != (0, 0)]
+    rows = [f"{a},{b},{10 * a + b}" for a in range(3) for b in range(3) if (a, b) != (1, 1)]
     (table := tmp_path / "table.csv").write_text("\n".join(["a,b,score", *rows]))
     curves = compare_strategies(table, strategies=["grid", "random"], trials=11, seeds=3, plot=tmp_path / "plot.svg")
-    assert curves["grid"][0].tolist() == [-math.inf, 1, 2, 10, 11, 12, 20, 21, 22, 22, 22]
+    assert curves["grid"][0].tolist() == [0, 1, 2, 10, 10, 12, 20, 21, 22, 22, 22]
     assert curves["random"].shape == (3, 11) and len({tuple(own) for own in curves["random"]}) > 1
     assert ">random<" in (tmp_path / "plot.svg").read_text()
     table.write_text("a,b\n1,2")

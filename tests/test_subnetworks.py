@@ -118,7 +118,7 @@ def test_held_out_outputs_are_those_of_a_ridge_fitted_without_the_fold():
     features, labels, folds = torch.tensor(rng.normal(size=(60, 90))), np.arange(60) % 3, rng.integers(4, size=60)
     centre, spread = standardising(features)
     x = np.c_[((features - centre) / spread).numpy() / 90**0.5, np.ones(60)]
-    outputs = screening.held_out_outputs(features, labels, folds, 3, 0)
+    outputs = screening.held_out_outputs(features, np.eye(3)[labels], labels, folds, 0)
     for fold in range(4):
         ridge = Ridge(0.5, fit_intercept=False).fit(x[folds != fold], np.eye(3)[labels[folds != fold]])
         np.testing.assert_allclose(outputs[folds == fold], ridge.predict(x[folds == fold]), atol=1e-6)

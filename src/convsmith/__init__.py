@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from convsmith.core.ranges import Range as Range
     from convsmith.data.arrays import Arrays as Arrays
     from convsmith.estimator import ImageClassifier as ImageClassifier
+    from convsmith.estimator import ImageRegressor as ImageRegressor
     from convsmith.spaces.networks import Candidate as Candidate
     from convsmith.spaces.networks import NetworkSpace as NetworkSpace
     from convsmith.strategies.base import Strategy as Strategy
@@ -47,6 +48,7 @@ _HOMES = {
     "optimize": "api.optimizing",
     "compare_strategies": "api.studying",
     "ImageClassifier": "estimator",
+    "ImageRegressor": "estimator",
     "Architecture": "core.architecture",
     "InputError": "core.errors",
     "RunError": "core.errors",

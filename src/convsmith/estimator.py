@@ -1,4 +1,4 @@
-"""convsmith as a scikit-learn classifier."""
+"""convsmith as a scikit-learn classifier and regressor."""
 
 import shutil
 import tempfile
@@ -8,12 +8,12 @@ from contextlib import contextmanager, suppress
 from hashlib import sha256
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from filelock import FileLock, Timeout
-from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils.multiclass import check_classification_targets
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils.multiclass import check_classification_targets, type_of_target
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from convsmith.api.models import Model
@@ -21,7 +21,7 @@ from convsmith.api.running import search
 from convsmith.store import DATABASE
 
 
-class ImageClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
+class _ImageEstimator(BaseEstimator):  # type: ignore[misc]
     """X is an array of images, or a sequence of paths, arrays or PIL images. No test split is held out.
 
     A pickle carries the model along.
@@ -38,6 +38,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         max_latency: A hard limit on the time for one image, such as "2ms".
         max_size: A hard limit on the ONNX file, such as "2MB".
         pretrained: False trains from scratch, and downloads nothing.
+        volumes: X holds volumes, or with False images that have many channels.
         workers: Worker processes. One for each core by default.
         device: "cpu", "cuda" or "mps". A GPU by default, if there is one.
         out: The run's folder; later fits go to `out-2`, `out-3` and so on. By default a temporary one, which lasts
@@ -60,6 +61,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         max_latency: str | float | None = None,
         max_size: str | int | None = None,
         pretrained: bool = True,
+        volumes: bool | None = None,
         workers: int | None = None,
         device: str | None = None,
         out: str | Path | None = None,
@@ -77,36 +79,19 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.max_latency = max_latency
         self.max_size = max_size
         self.pretrained = pretrained
+        self.volumes = volumes
         self.workers = workers
         self.device = device
         self.out = out
         self.progress = progress
         self.options = options
 
-    def fit(self, X: Any, y: Any, groups: Any = None) -> "ImageClassifier":
-        """Images of one group never lie in both the training and the validation split."""
-        labels = column_or_1d(y, warn=True)
-        check_classification_targets(labels)
-        self.classes_, numbers = np.unique(labels, return_inverse=True)
+    def _search(self, X: Any, y: Any, groups: Any, task: str) -> Self:
         options = {name: value for name, value in self.get_params(deep=False).items() if name not in ("out", "options")}
-        options = {"test_fraction": 0, **options, **(self.options or {})}
+        options = {"test_fraction": 0, "task": task, **options, **(self.options or {})}
         with _free_folder(Path(self.out or self._temporary_folder())) as folder:
-            self.run_: Model = search((X, numbers, groups), folder, **options)
+            self.run_: Model = search((X, y, groups), folder, **options)
         return self
-
-    def predict_proba(self, X: Any) -> np.ndarray:
-        check_is_fitted(self)
-        known = self.run_.predict_proba(_batch(X))
-        probabilities = np.zeros((len(known), len(self.classes_)))
-        probabilities[:, list(map(int, self.run_.classes))] = (
-            known  # a class is absent if none of its files was readable
-        )
-        return np.asarray(probabilities / probabilities.sum(1, keepdims=True))
-
-    def predict(self, X: Any) -> np.ndarray:
-        """Under any metric but accuracy, the answer needn't be the likeliest class."""
-        check_is_fitted(self)
-        return np.asarray(self.classes_[list(map(int, self.run_.predict(_batch(X))))])
 
     def _temporary_folder(self) -> Path:
         folder = tempfile.mkdtemp(prefix="convsmith-")
@@ -123,7 +108,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         files = state.pop("model_files", None)
-        super().__setstate__(state)
+        super().__setstate__({"volumes": None} | state)
         if files:
             self.run_ = Model(self._temporary_folder())
             for name, content in files.items():
@@ -133,6 +118,66 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         tags = super().__sklearn_tags__()
         tags.input_tags.two_d_array, tags.input_tags.three_d_array, tags.input_tags.string = False, True, True
         return tags
+
+
+class ImageClassifier(ClassifierMixin, _ImageEstimator):  # type: ignore[misc]
+    __doc__ = _ImageEstimator.__doc__
+
+    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+        """`y` has a class for each image, or a column of 0 and 1 for each label.
+
+        Images of one group never lie in both the training and the validation split.
+        """
+        self.multilabel_ = type_of_target(y) == "multilabel-indicator"
+        if self.multilabel_:
+            flags = np.asarray(y.toarray() if hasattr(y, "toarray") else y)
+            self.classes_ = np.arange(flags.shape[1])
+            return self._search(X, flags, groups, "multilabel")
+        labels = column_or_1d(y, warn=True)
+        check_classification_targets(labels)
+        self.classes_, numbers = np.unique(labels, return_inverse=True)
+        return self._search(X, numbers, groups, "classification")
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        known = self.run_.predict_proba(_batch(X))
+        probabilities = np.zeros((len(known), len(self.classes_)))
+        probabilities[:, list(map(int, self.run_.classes))] = known  # a class may have had no readable image
+        return probabilities if self._is_multilabel else probabilities / probabilities.sum(1, keepdims=True)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Under any metric but accuracy, the answer needn't be the likeliest class."""
+        check_is_fitted(self)
+        answers = self.run_.predict(_batch(X))
+        if self._is_multilabel:
+            return np.array([np.isin(self.classes_.astype(str), answer.split(";")) for answer in answers], int)
+        return np.asarray(self.classes_[list(map(int, answers))])
+
+    @property
+    def _is_multilabel(self) -> bool:
+        return getattr(self, "multilabel_", False)  # earlier pickles don't say
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+
+class ImageRegressor(RegressorMixin, _ImageEstimator):  # type: ignore[misc]
+    __doc__ = _ImageEstimator.__doc__
+
+    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+        """Images of one group never lie in both the training and the validation split."""
+        return self._search(X, column_or_1d(y, dtype=np.float64, warn=True), groups, "regression")
+
+    def predict(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return np.array(self.run_.predict(_batch(X)))
+
+    def predict_interval(self, X: Any) -> np.ndarray:
+        """The low and high end of each image's 90% prediction interval."""
+        check_is_fitted(self)
+        return self.run_.predict_interval(_batch(X))
 
 
 def _batch(X: Any) -> Any:

@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from convsmith.core.trial import Trial
-
 RESAMPLES = 1000
 _DOUBLING_PRICE = 0.05  # twice the latency must remove this share of the loss
 _UNNOTICED_SECONDS = 0.02  # about what reading a photograph takes
@@ -20,13 +18,13 @@ def softmax(logits: np.ndarray) -> np.ndarray:
     return odds / odds.sum(-1, keepdims=True)
 
 
-def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+def ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
     return np.divide(part, whole, out=np.full(np.shape(part), np.nan), where=whole > 0)
 
 
-def _macro(values: np.ndarray) -> np.ndarray:
+def macro(values: np.ndarray) -> np.ndarray:
     """The mean over the classes for which a value is defined."""
-    return _ratio(np.nansum(values, -1), (~np.isnan(values)).sum(-1))
+    return ratio(np.nansum(values, -1), (~np.isnan(values)).sum(-1))
 
 
 def _placements(probabilities: np.ndarray, truth: np.ndarray) -> np.ndarray:
@@ -55,13 +53,13 @@ def _tallies(probabilities: np.ndarray, votes: np.ndarray, labels: np.ndarray, w
 def _scores(sums: np.ndarray) -> dict[str, np.ndarray]:
     actual, said, right, members_placed, others_placed = np.moveaxis(sums.astype(np.float64), -2, 0)
     total = actual.sum(-1, keepdims=True)
-    recall = _ratio(right, actual)
+    recall = ratio(right, actual)
     return {
         "accuracy": right.sum(-1) / total[..., 0],
-        "balanced_accuracy": _macro(recall),
-        "f1": _macro(np.where(actual > 0, _ratio(2 * right, actual + said), np.nan)),
-        "auc": _macro(_ratio(members_placed, actual) + _ratio(others_placed, total - actual)),
-        "precision": _ratio(right, said),
+        "balanced_accuracy": macro(recall),
+        "f1": macro(np.where(actual > 0, ratio(2 * right, actual + said), np.nan)),
+        "auc": macro(ratio(members_placed, actual) + ratio(others_placed, total - actual)),
+        "precision": ratio(right, said),
         "recall": recall,
     }
 
@@ -104,17 +102,13 @@ def inverse_temperature(logits: np.ndarray, labels: np.ndarray, metric: str = "a
     return float(np.exp((low + high) / 2))
 
 
-def calibrated_losses(logits: np.ndarray, labels: np.ndarray, metric: str) -> np.ndarray:
-    return brier_losses(softmax(inverse_temperature(logits, labels, metric) * logits), labels, metric)
-
-
 def merit(logits: np.ndarray, labels: np.ndarray, metric: str) -> float:
     """The metric averaged with the calibrated Brier score: steadier on few images, and seldom tied."""
     probabilities = softmax(inverse_temperature(logits, labels, metric) * logits.astype(np.float64))
     return (score(probabilities, labels, metric) + 1 - float(brier_losses(probabilities, labels, metric).sum())) / 2
 
 
-def _interval(value: float, draws: np.ndarray, units: float, quantile: float) -> list[float] | None:
+def share_interval(value: float, draws: np.ndarray, units: float, quantile: float) -> list[float] | None:
     """Wilson's interval, for as many independent images as would give the resampled variance.
 
     Resampling knows only the groups that were drawn, and a few of them can all miss a kind on which the model fails.
@@ -132,9 +126,9 @@ def _interval(value: float, draws: np.ndarray, units: float, quantile: float) ->
     return [float(np.clip(low, 0, value)), float(np.clip(high, min(value, 1), 1))]
 
 
-def _effective_count(sizes: np.ndarray) -> np.ndarray:
+def effective_count(sizes: np.ndarray) -> np.ndarray:
     """Kish's: as many equal groups as would weigh alike. A column of sizes gives one count."""
-    return np.maximum(_ratio(sizes.sum(0) ** 2, (sizes**2).sum(0)), 1)
+    return np.maximum(ratio(sizes.sum(0) ** 2, (sizes**2).sum(0)), 1)
 
 
 def _baseline(actual: np.ndarray, metric: str) -> float:
@@ -144,7 +138,7 @@ def _baseline(actual: np.ndarray, metric: str) -> float:
     return float(scores[metric])
 
 
-def _number(value: Any) -> float | None:
+def number(value: Any) -> float | None:
     return None if np.isnan(value) else float(value)
 
 
@@ -165,7 +159,7 @@ def _resampled(sums: np.ndarray, swapped: bool = False) -> np.ndarray:
     return np.concatenate([np.tensordot(block, sums, 1) for block in blocks])
 
 
-def _quantile(members: np.ndarray) -> float:
+def student_quantile(members: np.ndarray) -> float:
     """Student's, since a few patients say less about the variance than many."""
     from scipy.special import stdtrit
 
@@ -178,8 +172,8 @@ def rate(hits: np.ndarray, clusters: np.ndarray) -> tuple[float | None, list[flo
         return None, None
     members = np.unique(clusters, return_inverse=True)[1]
     sums = _sums_by(members, np.stack([hits, np.ones(len(hits))], 1))
-    draws, units = np.divide(*_resampled(sums).T), float(_effective_count(sums[:, 1].astype(np.float64)))
-    return float(hits.mean()), _interval(float(hits.mean()), draws, units, _quantile(members))
+    draws, units = np.divide(*_resampled(sums).T), float(effective_count(sums[:, 1].astype(np.float64)))
+    return float(hits.mean()), share_interval(float(hits.mean()), draws, units, student_quantile(members))
 
 
 def calibration_bins(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -214,8 +208,8 @@ def paired(
     swaps = sums.sum(0) + _resampled(sums[:, ::-1] - sums, swapped=True)
     by_chance = np.abs(np.subtract(*_scores(swaps)[metric].T)) / (2 if metric == "auc" else 1)
     # With no disagreement in the sample, as many as it can miss may still exist.
-    units = float(_effective_count(np.bincount(members).astype(np.float64)))
-    reach = max(_quantile(members) * spread, 1 - 0.05 ** (1 / units))
+    units = float(effective_count(np.bincount(members).astype(np.float64)))
+    reach = max(student_quantile(members) * spread, 1 - 0.05 ** (1 / units))
     return {
         "difference": a - b,
         "interval": [max(a - b - reach, -1.0), min(a - b + reach, 1.0)],
@@ -243,21 +237,21 @@ def evaluate(
     tallies = _tallies(probabilities, votes, labels)
     members = np.arange(len(labels)) if clusters is None else np.unique(clusters, return_inverse=True)[1]
     sums = _sums_by(members, tallies)
-    draws, point, quantile = _scores(_resampled(sums)), _point_scores(tallies), _quantile(members)
-    with_class, with_answer = _effective_count(sums[:, :2].astype(np.float64))
-    units = float(_effective_count(np.bincount(members).astype(np.float64)))
+    draws, point, quantile = _scores(_resampled(sums)), _point_scores(tallies), student_quantile(members)
+    with_class, with_answer = effective_count(sums[:, :2].astype(np.float64))
+    units = float(effective_count(np.bincount(members).astype(np.float64)))
     actual = np.bincount(labels, minlength=len(classes))
-    macro = float(np.count_nonzero(actual) ** 2 / np.sum(1 / with_class[actual > 0]))  # as many, weighted alike
-    overall = {"accuracy": units, "balanced_accuracy": macro, "auc": macro, "f1": macro}
+    alike = float(np.count_nonzero(actual) ** 2 / np.sum(1 / with_class[actual > 0]))  # as many, weighted alike
+    overall = {"accuracy": units, "balanced_accuracy": alike, "auc": alike, "f1": alike}
     intervals = {
-        name: _interval(float(point[name]), draws[name], min(n, units), quantile) for name, n in overall.items()
+        name: share_interval(float(point[name]), draws[name], min(n, units), quantile) for name, n in overall.items()
     }
 
     def about(k: int, name: str, units: np.ndarray) -> dict[str, Any]:
-        interval = _interval(point[name][k], draws[name][:, k], units[k], quantile)
-        return {name: _number(point[name][k]), f"{name}_interval": interval}
+        interval = share_interval(point[name][k], draws[name][:, k], units[k], quantile)
+        return {name: number(point[name][k]), f"{name}_interval": interval}
 
-    out: dict[str, Any] = {name: _number(point[name]) for name in overall}
+    out: dict[str, Any] = {name: number(point[name]) for name in overall}
     out |= {"interval": intervals["accuracy"], "intervals": intervals, "images": len(labels)}
     out |= {"brier": 2 * float(brier_losses(probabilities, labels, "accuracy").sum())}
     out |= {"calibration_error": calibration_error(probabilities, labels)}
@@ -300,22 +294,3 @@ def earns_its_latency(before: np.ndarray, after: np.ndarray, quick: float, slow:
     if price < _DOUBLING_PRICE / 5:
         return bool(before.sum() > 1e-3 and gains.sum() > -gains.std() * np.sqrt(len(gains)))
     return bool(gains.sum() > price * before.sum())
-
-
-def views_earn_their_latency(
-    plain: np.ndarray, viewed: np.ndarray, labels: np.ndarray, metric: str, trial: Trial
-) -> bool:
-    """From the logits without and with the trial's mirrored views."""
-    before, after = (calibrated_losses(logits, labels, metric) for logits in (plain, viewed))
-    latency = trial.latency_ms / 1000
-    return earns_its_latency(before, after, latency, len(trial.test_time_flips) * latency)
-
-
-def harm_of_noise(noise: np.ndarray, logits: np.ndarray, labels: np.ndarray, metric: str) -> float:
-    """The share by which the Brier loss rises when the rows of `noise` are added to the logits in turn.
-
-    The noise may come from few images, and from ones that were trained on. Both signs are tried, which cancels luck.
-    """
-    noise = np.resize(noise, logits.shape)
-    plain, *noisy = (brier_losses(softmax(logits + sign * noise), labels, metric).sum() for sign in (0, 1, -1))
-    return float((np.mean(noisy) - plain) / (plain + 0.005))

@@ -1,16 +1,15 @@
 """Whether one model is better than another, on the same images."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from convsmith import metrics
-from convsmith.api.evaluating import Answers, answers_on
+from convsmith.api.evaluating import Answers, answers_on, task_for
 from convsmith.api.models import Model
 from convsmith.api.runs import Run, load
-from convsmith.core.config import Config, checked
 from convsmith.core.errors import InputError
 from convsmith.data.dataset import INDEX, Dataset
 from convsmith.data.splits import clusters_of, pairs_sharing
@@ -27,7 +26,8 @@ def compare(a: Source, b: Source, data: Any = None, *, metric: str | None = None
     first, second = (model if isinstance(model, Model) else load(model) for model in (a, b))
     if first.classes != second.classes:
         raise InputError(f"the models' classes differ: {sorted(set(first.classes) ^ set(second.classes))[:5]}")
-    metric = checked(Config, {"metric": metric}).metric or first._runtime.about.get("metric", "accuracy")
+    if (task := task_for(first._runtime, metric)).name != (other := task_for(second._runtime).name):
+        raise InputError(f"one model is for {task.name}, and the other for {other}")
     if data is None:
         both = _held_out(first), _held_out(second)
     else:
@@ -36,11 +36,11 @@ def compare(a: Source, b: Source, data: Any = None, *, metric: str | None = None
     if not len(ours):
         advice = "Give DATA that neither was trained on" + ", or search both with one --seed" * (data is None)
         raise InputError(f"the two models have no held-out image in common. {advice}")
-    links = pairs_sharing(both[0].clusters[ours] + 1) + pairs_sharing(both[1].clusters[theirs] + 1)
-    given = [(own.probabilities[rows], own.votes[rows]) for own, rows in zip(both, (ours, theirs), strict=True)]
-    labels = both[0].labels[ours]
-    result = metrics.paired(given[0], given[1], labels, clusters_of(len(ours), links), metric)
-    return result | {"images": len(ours), "labels_differ": int((labels != both[1].labels[theirs]).sum())}
+    one, two = both[0].found[ours], both[1].found[theirs]
+    links = pairs_sharing(one.clusters + 1) + pairs_sharing(two.clusters + 1)
+    result = task.paired(replace(one, clusters=clusters_of(len(ours), links)), two)
+    differ = (one.truth != two.truth).reshape(len(ours), -1).any(1)
+    return result | {"images": len(ours), "labels_differ": int(differ.sum())}
 
 
 def _held_out(model: Model) -> Answers:
@@ -53,9 +53,7 @@ def _held_out(model: Model) -> Answers:
         rows, probabilities = saved["rows"], saved["probabilities"]
         votes = saved["votes"] if "votes" in saved else model._runtime.rule.votes(probabilities)
     ids, unseen = [dataset.ids[row] for row in rows], np.ones(len(rows), bool)
-    return Answers(
-        ids, dataset.digests[rows], dataset.labels[rows], dataset.clusters[rows], probabilities, votes, unseen
-    )
+    return Answers(ids, dataset.digests[rows], dataset.answered(rows, probabilities, votes), unseen)
 
 
 def _common(first: Answers, second: Answers, by_pixels: bool) -> tuple[np.ndarray, np.ndarray]:

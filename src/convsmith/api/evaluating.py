@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from convsmith import metrics, runtime
+from convsmith import runtime
 from convsmith.api.options import as_data, gathered
-from convsmith.core.config import DataOptions, checked
 from convsmith.core.errors import InputError
 from convsmith.data import sources
 from convsmith.data.dataset import PIXELS
@@ -17,7 +16,9 @@ from convsmith.data.decoding import decode
 from convsmith.data.grouping.relations import find_relations
 from convsmith.data.grouping.settling import group_for_scoring
 from convsmith.data.preparation import check_group_pattern
-from convsmith.engine.thresholds import with_rates
+from convsmith.engine.evaluation import scores_of
+from convsmith.tasks import Task, task_named
+from convsmith.tasks.base import Answered
 
 
 @dataclass(frozen=True)
@@ -26,74 +27,63 @@ class Answers:
 
     ids: list[str]
     digests: np.ndarray
-    labels: np.ndarray
-    clusters: np.ndarray
-    probabilities: np.ndarray
-    votes: np.ndarray
+    found: Answered
     unseen: np.ndarray  # it wasn't trained or chosen on them, as far as is known
     classes: list[str] = field(default_factory=list)
-    groups: list[str] = field(default_factory=list)
-    flags: dict[str, np.ndarray] = field(default_factory=dict)
     about_the_data: dict[str, Any] = field(default_factory=dict)
+
+
+def task_for(model: runtime.Model, metric: str | None = None) -> Task:
+    task = task_named(model.about.get("task"))
+    if metric and metric not in task.metrics:
+        raise InputError(f"--metric: '{metric}' is none of {task.name}'s: {', '.join(task.metrics)}")
+    return task(metric or model.about.get("metric", "accuracy"))
 
 
 def answers_on(model: runtime.Model, data: Any, options: dict[str, Any], learned: set[int] | None) -> Answers:
     """`learned` holds the digests of the images that the model was trained and chosen on, if they are known."""
-    settings = checked(DataOptions, gathered(None, options | {"crop": model.layout.crop}))
+    settings, task = sources.options_for(model, gathered(None, options)), type(task_for(model))
+    if settings.merge and (task.several or not task.has_classes):
+        raise InputError(f"--merge can't join the answers of a model for {task.name}")
     with tempfile.TemporaryDirectory(prefix="convsmith-", ignore_cleanup_errors=True) as folder:
         whole = sources.list_data(as_data(data, settings), settings, Path(folder), model.layout.channels)
         listing = sources.test_part(whole)
-        sources.rename_classes(listing, sources.renaming(model.about["merged_classes"]))
+        sources.rename_classes(listing, sources.renaming(model.about["merged_classes"]), task)
         merged = sources.renaming(settings.merge, set(model.classes))
-        sources.rename_classes(listing, merged)
+        sources.rename_classes(listing, merged, task)
         names = [merged.get(name, name) for name in model.classes]
         classes = list(dict.fromkeys(names))
-        if unknown := sorted({entry.label for entry in listing.entries} - set(classes)):
+        if unknown := sorted({name for entry in listing.entries for name in task.names_in(entry.label)} - set(classes)):
             raise InputError(f"the model has no class '{unknown[0]}'. Its classes are: {', '.join(classes)[:500]}")
         if not listing.entries:
             raise InputError("the data holds no labelled image")
 
         decoded = decode(listing.entries, model.layout, Path(folder, PIXELS))
-        samples, number = decoded.samples, {name: k for k, name in enumerate(classes)}
+        samples = decoded.samples
         check_group_pattern(samples, settings.group_pattern)
-        labels = np.array([number[sample.entry.label] for sample in samples])
+        truth = task.encoded([sample.entry.label for sample in samples], classes)
+        labels = task.strata(truth, np.ones(len(truth), bool))
         relations = find_relations(samples, decoded.pixels, labels, settings.guess_groups)
         grouping = group_for_scoring(samples, labels, relations, settings)
-        own, flags = model.judge_rows(decoded.pixels, np.arange(len(samples)))
-    joining, digests = np.array(names)[:, None] == np.array(classes), [sample.digest for sample in samples]
+        outputs, flags = model.judge_rows(decoded.pixels, np.arange(len(samples)))
+    votes, digests = model.rule.votes(outputs), [sample.digest for sample in samples]
+    if merged:
+        outputs, votes = (own @ (np.array(names)[:, None] == np.array(classes)) for own in (outputs, votes))
     about = {
         "only_test_split": len(listing.entries) < len(whole.entries),
         "skipped": [skip._asdict() for skip in listing.skipped + decoded.unreadable],
     }
-    return Answers(
-        [sample.entry.id for sample in samples],
-        np.array(digests),
-        labels,
-        grouping.clusters,
-        own @ joining,
-        model.rule.votes(own) @ joining,
-        np.array([digest not in (learned or ()) for digest in digests]),
-        classes,
-        grouping.groups,
-        flags,
-        about,
-    )
+    found = Answered(outputs, votes, truth, grouping.clusters, np.array(grouping.groups), flags)
+    unseen = np.array([digest not in (learned or ()) for digest in digests])
+    return Answers([sample.entry.id for sample in samples], np.array(digests), found, unseen, classes, about)
 
 
 def evaluate(model: runtime.Model, data: Any, options: dict[str, Any], learned: set[int] | None) -> dict[str, Any]:
-    found, metric = answers_on(model, data, options, learned), model.about.get("metric", "accuracy")
-    normal = model.about.get("decision", {}).get("normal")
-
-    def scores(rows: np.ndarray) -> dict[str, Any]:
-        labels, clusters, votes = found.labels[rows], found.clusters[rows], found.votes[rows]
-        groups, flags = np.array(found.groups)[rows], {name: flagged[rows] for name, flagged in found.flags.items()}
-        out = metrics.evaluate(found.probabilities[rows], labels, found.classes, clusters, groups, votes, metric)
-        return with_rates(out, found.classes, normal, votes.argmax(1), labels, clusters, flags)
-
-    unseen = found.unseen
+    answers = answers_on(model, data, options, learned)
+    given, unseen = (task_for(model), answers.classes, model.about.get("decision", {}).get("normal")), answers.unseen
     return (
-        scores(np.ones_like(unseen))
-        | found.about_the_data
+        scores_of(*given, answers.found)
+        | answers.about_the_data
         | {"seen_in_training": None if learned is None else int((~unseen).sum())}
-        | {"unseen": scores(unseen) if 0 < unseen.sum() < len(unseen) else None}
+        | {"unseen": scores_of(*given, answers.found[unseen]) if 0 < unseen.sum() < len(unseen) else None}
     )

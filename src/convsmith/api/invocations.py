@@ -24,9 +24,11 @@ from convsmith.data.dataset import Dataset
 from convsmith.engine.opening import opened
 from convsmith.engine.progress import Clock
 from convsmith.engine.rounds import Round, next_round
+from convsmith.report.wording import trial_metric
 from convsmith.runtime import CORES
 from convsmith.store import DATABASE, Store
 from convsmith.strategies import strategy_named
+from convsmith.tasks import task_named
 
 PathLike = str | os.PathLike[str]
 _EXPORT_BUDGET = 120.0
@@ -45,7 +47,7 @@ def export_trial(
         current, run_clock = Round(next_round(store), 0.0, seconds, None), store.get("clock", 0.0)
         try:
             with (
-                watching(progress, config.metric) as listener,
+                watching(progress, _trial_metric(config)) as listener,
                 opened(store, config, current, clock, listener, lambda: Dataset.load(store.folder / "data")) as session,
             ):
                 best = session.export(chosen, folder)
@@ -89,7 +91,11 @@ def carry_on(store: Store, started: float, progress: bool, custom: dict[str, Any
     config, clock = checked(Config, store.get("config")), Clock(started, store.get("clock", 0.0))
     strategy = custom.get("strategy") or strategy_named(config.strategy)
     # NumPy starts a thread for each of the host's cores, whatever the quota.
-    with watching(progress, config.metric) as listener, _resumable(store), threadpool_limits(_blas_threads(), "blas"):
+    with (
+        watching(progress, _trial_metric(config)) as listener,
+        _resumable(store),
+        threadpool_limits(_blas_threads(), "blas"),
+    ):
         dataset = cache(lambda: dataset_of(store, config, data, listener))
         while rounds := store.get("rounds"):
             current = Round(**rounds[0])
@@ -104,6 +110,10 @@ def carry_on(store: Store, started: float, progress: bool, custom: dict[str, Any
             later = [record | {"start": clock()} for record in rounds[1:]]
             overran = round(over, 1) if current.budget and over > max(3, 0.05 * current.budget) else None
             store.set(rounds=later, finished=not later, clock=clock(), overran=overran)
+
+
+def _trial_metric(config: Config) -> str | None:
+    return trial_metric(config.metric or task_named(config.task).metrics[0])
 
 
 def _blas_threads() -> int:

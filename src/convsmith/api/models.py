@@ -49,29 +49,41 @@ class Model:
     def classes(self) -> list[str]:
         return self._runtime.classes
 
-    def predict(self, images: Any) -> list[str]:
-        """A class name for each image: paths, arrays, PIL images, bytes or open files, or one of them alone.
+    def predict(self, images: Any) -> list[Any]:
+        """For each image its class, its labels joined by ";", or its value.
 
-        They may come in a list, an array, a data frame or a dataset.
+        Images are paths, arrays, PIL images, bytes or open files: one alone, or in a list, array, frame or dataset.
         """
         return [answer.label for answer in self.answers(images)]
 
-    def label(self, probabilities: np.ndarray) -> str:
-        """The class for one row of `predict_proba`. Under any metric but accuracy, it needn't be the likeliest."""
+    def label(self, probabilities: np.ndarray) -> Any:
+        """The answer for one row of `predict_proba`. Under any metric but accuracy, it needn't be the likeliest."""
         return self._runtime.label(probabilities)
 
     def predict_proba(self, images: Any) -> np.ndarray:
         """A row for each image and a column for each of `classes`."""
+        if self._runtime.about.get("task") == "regression":
+            raise InputError("a model for regression has no probabilities. Use predict or predict_interval")
+        return self._outputs(images, len(self.classes))
+
+    def predict_interval(self, images: Any) -> np.ndarray:
+        """For regression: a row for each image, with the low and high end of its 90% prediction interval."""
+        if self._runtime.about.get("task") != "regression":
+            raise InputError("only a model for regression has prediction intervals")
+        return self._outputs(images, 3)[:, 1:]
+
+    def _outputs(self, images: Any, columns: int) -> np.ndarray:
         import numpy as np
 
-        return np.array([answer.probabilities for answer in self.answers(images)]).reshape(-1, len(self.classes))
+        return np.array([answer.probabilities for answer in self.answers(images)]).reshape(-1, columns)
 
     def answers(self, images: Any) -> list[Answer]:
         """For each image its `probabilities`, its `label`, and its `flag`: empty, "unsure" or "unfamiliar"."""
-        from convsmith.data.listing import Entry, Skipped
+        from convsmith.data.listing import Entry, Form, Skipped
         from convsmith.data.objects import sources_in
 
-        sources = sources_in(images, self._runtime.layout.channels)
+        layout = self._runtime.layout
+        sources = sources_in(images, Form(layout.channels, bool(layout.grid)))
         rows = []
         for _, answer in self._answers(
             [Entry(getattr(s, "paths", [f"image {i}"])[0], s) for i, s in enumerate(sources)]
@@ -91,11 +103,9 @@ class Model:
 
     def answer_files(self, inputs: list[Any], **options: Any) -> Iterator[tuple[str, Answer | Skipped]]:
         """The same, with whole `answers` in place of the probabilities."""
-        from convsmith.core.config import DataOptions, checked
-        from convsmith.data.sources import list_unlabelled
+        from convsmith.data.sources import list_unlabelled, options_for
 
-        layout = self._runtime.layout
-        settings = checked(DataOptions, options | {"crop": layout.crop})
+        layout, settings = self._runtime.layout, options_for(self._runtime, options)
         with tempfile.TemporaryDirectory(prefix="convsmith-", ignore_cleanup_errors=True) as scratch:
             listing = list_unlabelled(inputs, settings, Path(scratch), layout.channels)
             yield from ((skip.id, skip) for skip in listing.skipped)
@@ -134,7 +144,7 @@ class Model:
         return None  # a model carries nothing of its images
 
     def module(self) -> nn.Module:
-        """The whole model in PyTorch: float32 NHWC images at the size in `model.json` in, probabilities out."""
+        """The whole model in PyTorch: float32 NHWC images at the size in `model.json` in, its outputs out."""
         from convsmith.export.folder import read_module
 
         return read_module(self._runtime.folder)

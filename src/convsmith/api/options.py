@@ -32,7 +32,7 @@ def _normalised(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
     out = {key.replace("-", "_"): value for key, value in values.items()}
     if not isinstance(out.get("test"), str | os.PathLike | None):
         raise InputError("test= takes a path. For data in memory, pass {'train': ..., 'test': ...} as the data")
-    for name in ("pretrained", "int8"):
+    for name in ("pretrained", "int8", "volumes"):
         if (refused := out.pop(f"no_{name}", None)) is not None:
             out[name] = not refused
     if isinstance(given := out.get("backbone"), str | os.PathLike | list | tuple):

@@ -16,6 +16,7 @@ from convsmith.engine.parameters import detail_pixels
 from convsmith.engine.progress import Listener
 from convsmith.engine.rounds import Round
 from convsmith.engine.updating import inherit
+from convsmith.report.wording import what_is_predicted
 from convsmith.store import EARLIER, Store
 
 _LISTED_EXAMPLES = 50
@@ -44,10 +45,11 @@ def dataset_of(store: Store, config: Config, data: Any, listener: Listener) -> D
     findings = [finding | {"examples": finding["examples"][:_LISTED_EXAMPLES]} for finding in summary["findings"]]
     store.set(classes=dataset.classes, audit=summary | {"skipped": skipped, "findings": findings})
     dataset.save()
-    counts = ", ".join(f"{sum(classes.values()):,} {split}" for split, classes in summary["splits"].items())
+    counts = ", ".join(f"{count:,} {split}" for split, count in summary["images"].items())
     classes = [f"{name} ({count:,})" for name, count in summary["classes"].items()]
     more = f" and {len(classes) - _NAMED_CLASSES:,} more" * (len(classes) > _NAMED_CLASSES)
-    listener.note(f"{len(classes)} classes: {', '.join(classes[:_NAMED_CLASSES])}{more}. Images: {counts}.")
+    named = f": {', '.join(classes[:_NAMED_CLASSES])}{more}" * (not summary["strata"])
+    listener.note(f"{what_is_predicted(summary)}{named}. Images: {counts}.")
     if dataset.skipped:
         listener.note(_left_out(dataset.skipped))
     for finding in dataset.findings:

@@ -74,6 +74,8 @@ def update(
         usual = {"budget": values["budget"] and max(values["budget"] / 3, min(values["budget"], _SHORTEST_UPDATE))}
         # Inherited trials have seen every fold, so a cross-validation would have to start afresh.
         values |= {"folds": None, "private": earlier.get("private", values["private"])}
+        audit = earlier.get("audit")  # what it took the data for isn't in doubt any more
+        values |= {"task": audit.get("task", "classification"), "volumes": bool(audit["input"].get("grid"))}
         settings = checked(Config, values | ({"budget": budget, "trials": trials} if budget or trials else usual))
         facts = {EARLIER: str(earlier.folder), "finish_only": not (budget or trials), "last_round": number}
     return _start(settings, data, out, started, progress, custom, **facts)

@@ -43,15 +43,16 @@ def _run(folder: Path, work: Callable[[], Any]) -> None:
     def stop(number: int, _: object) -> None:
         raise KeyboardInterrupt(number)
 
-    # Slurm and containers stop a job with it. A container's first process would otherwise ignore it.
-    earlier = signal.signal(signal.SIGTERM, stop)
+    # Slurm and containers stop a job with SIGTERM. A container's first process would otherwise ignore it.
+    # On Windows, Ctrl-Break does.
+    earlier = signal.signal(kind := getattr(signal, "SIGBREAK", signal.SIGTERM), stop)
     try:
         shown = work().show()
     except KeyboardInterrupt as interrupt:
         print(f"Interrupted. To go on: convsmith resume {shlex.quote(str(folder))}", file=sys.stderr)
         raise typer.Exit(128 + (interrupt.args or [signal.SIGINT])[0]) from None
     finally:
-        signal.signal(signal.SIGTERM, earlier)
+        signal.signal(kind, earlier)
     output.closing(shown, folder)
 
 
@@ -150,7 +151,7 @@ def predict(
     device: Device = None,
     **options: Any,
 ) -> None:
-    """Label images. Prints a CSV with each class's probability."""
+    """Label images. Prints a CSV with each class's probability, or with a value and its interval."""
     if out and out.exists() and any(os.path.exists(name) and out.samefile(name) for name in inputs):
         raise InputError(f"--out {out} is also an input, and would be overwritten")
     if out:
@@ -221,8 +222,8 @@ def doctor(as_json: Json = False, **options: Any) -> None:
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):  # a class name must not crash a console that lacks its letters
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    # Windows would write a redirected table in a code page that lacks most letters. Its console takes them all.
+    sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="convsmith")
     except (InputError, RunError) as error:

@@ -36,8 +36,12 @@ DATA = {
     "test_fraction": _option(
         "Data", float, "F", "The share held out for the test: 0.2, at most 5,000 images. 0: none."
     ),
+    "task": _option("Data", str, "NAME", "classification (the default), multilabel or regression."),
+    "volumes": _option(
+        "Data", bool, None, "Arrays, TIFF stacks and folders of DICOM files are volumes.", "--volumes/--no-volumes"
+    ),
     **LABELS,
-    "crop": _option("Data", int, "N", "Cut N x N pixels around the manifest's x and y."),
+    "crop": _option("Data", int, "N", "Cut N x N pixels around the manifest's x and y, or a cube around x, y and z."),
     "image_size": _option("Data", int, "N", "Decode to the area of N x N pixels. By default as the budget allows."),
     "seed": _option("Data", int, "N", "For the split and the search. 0 by default."),
     "config": _option("Data", Path, "FILE.toml", "Any option, and every paper setting."),
@@ -54,7 +58,11 @@ HARDWARE = {
 TRAINING = {
     "preset": _option("Model", str, "NAME", "A paper's settings: qpaper, metaqnn or bayespaper."),
     "metric": _option(
-        "Model", str, "NAME", "accuracy, balanced_accuracy, auc or f1. By default as the class sizes suggest."
+        "Model",
+        str,
+        "NAME",
+        "accuracy, balanced_accuracy, auc or f1, by default as the class sizes suggest. For multilabel "
+        "mean_average_precision, auc or f1. For regression mae or rmse.",
     ),
     "no_pretrained": _option(
         "Model", bool, None, "Use none of the default pretrained networks, and download nothing.", "--no-pretrained"

@@ -11,16 +11,20 @@ from typing import Any
 from convsmith.core.text import printable
 from convsmith.report.overview import best_small_trial, front_rows, leaderboard
 from convsmith.report.wording import (
+    ERRORS,
     METRIC_NAMES,
     WHY_NOT_TOP,
+    class_table,
     counted,
     duration,
     footprint_cells,
-    percent,
+    is_share,
     result_lines,
     score_lines,
     score_text,
     short_count,
+    trial_metric,
+    what_is_predicted,
 )
 
 _EXAMPLES = 5
@@ -61,8 +65,9 @@ def closing(shown: dict[str, Any], folder: Path) -> None:
     if shown["overran"]:
         print(f"The run overran its budget by {shown['overran']:g} s: a usable model needed that long.")
     if small := best_small_trial(shown):
+        score = score_text(small["score"], trial_metric(shown["metric"]))
         print(
-            f"\nThe best small network was trial {small['id']}: {score_text(small['score'], shown['metric'])} "
+            f"\nThe best small network was trial {small['id']}: {score} "
             f"in a short trial, at {' and '.join(footprint_cells(small))} ms. To finish it:\n"
             f"  convsmith export {run} --trial {small['id']} --out small-model"
         )
@@ -83,13 +88,16 @@ def explained(found: dict[str, Any], folder: Path) -> None:
 def comparison(found: dict[str, Any]) -> None:
     metric, (low, high) = found["metric"], found["interval"]
     a, b = (score_text(found[key], metric) for key in "ab")
-    form = "{:+.3f}".format if metric == "auc" else lambda value: f"{100 * value:+.1f}"
-    difference = form(found["difference"]) + " points" * (metric != "auc")
+
+    def form(value: float) -> str:
+        return "+" * (value >= 0) + score_text(value, metric).rstrip("%")
+
+    difference = form(found["difference"]) + " points" * is_share(metric)
     _lines([("Scores", f"{METRIC_NAMES[metric]} {a} for A and {b} for B, on {counted(found['images'], 'image')}")])
     _lines([("A less B", f"{difference} (95% interval {form(low)} to {form(high)}), p = {found['p']:.2g}")])
     if found["labels_differ"]:
         _lines([("Labels", f"the two differ on {counted(found['labels_differ'], 'image')}, where A's were used")])
-    better = "A" if found["difference"] > 0 else "B"
+    better = "A" if (found["difference"] > 0) != (metric in ERRORS) else "B"
     print(f"{better} is better." if found["p"] < 0.05 else "These images don't show that either is better.")
 
 
@@ -98,14 +106,14 @@ def overview(shown: dict[str, Any]) -> None:
     _lines(result_lines(shown["best"]))
     if shown["story"]:
         print("", *shown["story"], sep="\n")
-    front = front_rows(shown)
+    front, metric = front_rows(shown), trial_metric(shown["metric"])
     tables = {"Leaderboard": leaderboard(shown["trials"])[:10], "Pareto front": front}
     for title, trials in tables.items():
         rows = [
             (
                 t["id"],
                 t["stage"],
-                score_text(t["score"], shown["metric"]),
+                score_text(t["score"], metric),
                 short_count(t["params"]),
                 *footprint_cells(t),
                 t["architecture"],
@@ -113,7 +121,7 @@ def overview(shown: dict[str, Any]) -> None:
             for t in trials
         ]
         if rows:
-            _table((title, "stage", shown["metric"], "params", "size", "ms", "architecture"), rows, cut=True)
+            _table((title, "stage", str(metric), "params", "size", "ms", "architecture"), rows, cut=True)
     if shown["best"] and tables["Leaderboard"][0]["id"] not in shown["best"]["trials"]:
         print("\n" + WHY_NOT_TOP)
     if front:
@@ -134,13 +142,15 @@ def audit(found: dict[str, Any]) -> None:
     def listed(counts: dict[str, int]) -> str:
         return ", ".join(f"{name} ({count})" for name, count in list(counts.items())[:6]) + ", ..." * (len(counts) > 6)
 
+    slices = ", as {} rows of {} slices".format(*layout["grid"]) if layout["grid"] else ""
     groups = f", {found['groups']} groups" * bool(found["groups"])
-    _lines([("Images", f"{len(found['samples']):,} in {len(found['classes'])} classes{groups}")])
+    _lines([("Images", f"{len(found['samples']):,}, with {what_is_predicted(found).lower()}{groups}")])
     _lines([("Sizes", listed(found["sizes"])), ("Modes", listed(found["modes"]))])
-    _lines([("Decoded to", f"{layout['width']}x{layout['height']}, {layout['channels']} channels")])
+    _lines([("Decoded to", f"{layout['width']}x{layout['height']}, {layout['channels']} channels{slices}")])
     rows = [(name, *(split[name] for split in splits.values()), count) for name, count in found["classes"].items()]
+    rows = [(name, *counts, sum(counts)) for name, counts in found["strata"].items()] or rows
     hidden = [(f"{len(rows) - _MOST_CLASSES} more", *[""] * 4)] * (len(rows) > _MOST_CLASSES)
-    total = ("all", *(sum(split.values()) for split in splits.values()), len(found["samples"]))
+    total = ("all", *found["images"].values(), len(found["samples"]))
     _table(("class", *splits, "all"), [*rows[:_MOST_CLASSES], *hidden, total])
     for finding in found["findings"]:
         print(printable("\n  ".join(["\n" + finding["message"], *finding["examples"][:_EXAMPLES]])))
@@ -158,10 +168,9 @@ def evaluation(scores: dict[str, Any]) -> None:
     elif scores["seen_in_training"]:
         print(f"{scores['seen_in_training']} of these images were trained on, so those scores are too high.")
         _lines(score_lines("The others", scores["unseen"]) if scores["unseen"] else [])
-    rows = [
-        (name, c["images"], percent(c["precision"]), percent(c["recall"])) for name, c in scores["per_class"].items()
-    ]
-    _table(("class", "images", "precision", "recall"), rows)
+    header, *rows = class_table(scores)
+    if rows:
+        _table([name.lower() if name.istitle() else name for name in header], rows)
     _skipped(scores["skipped"])
 
 

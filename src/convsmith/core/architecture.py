@@ -56,6 +56,10 @@ class Architecture:
         return next((layer for layer in self if isinstance(layer, L.Pretrained)), None)
 
     @property
+    def volume(self) -> L.Volume | None:
+        return next((layer for layer in self.layers if isinstance(layer, L.Volume)), None)
+
+    @property
     def is_transformer(self) -> bool:
         return bool(self.backbone and BACKBONES[self.backbone.name].patch)
 
@@ -70,7 +74,7 @@ class Architecture:
         """Its weights don't depend on the image's size, so it can be trained on crops."""
         if self.backbone:
             return not BACKBONES[self.backbone.name].tile_side
-        return any(isinstance(layer, L.GlobalAvg) for layer in self.layers)
+        return not self.volume and any(isinstance(layer, L.GlobalAvg) for layer in self.layers)
 
     @property
     def int8_method(self) -> Literal["tokens", "weights", "static"]:
@@ -112,12 +116,12 @@ class Architecture:
         for member in self.members:
             *body, last = member.layers
             if last != L.Softmax(classes):
-                raise InputError(f"the architecture must end in Softmax({classes}): the data has {classes} classes")
+                raise InputError(f"the architecture must end in Softmax({classes}): one output for each class or value")
             for place, layer in enumerate(L.walk(tuple(body))):
                 leads = place == 0 or (place == 1 and isinstance(body[0], L.Resize))
                 if isinstance(layer, L.Softmax | L.Ensemble) or (isinstance(layer, L.Resize) and place):
                     raise InputError(f"{layer} can't stand in the middle of a network")
-                if isinstance(layer, L.Pretrained | L.Whiten) and not leads:
+                if isinstance(layer, L.Pretrained | L.Whiten | L.Volume) and not leads:
                     raise InputError(f"{layer} must come first, or straight after Resize")
         if len(self.layers) > 1 and isinstance(self.layers[0], L.Ensemble):
             raise InputError("nothing may follow Ensemble(...)")

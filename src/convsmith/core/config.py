@@ -73,7 +73,7 @@ Duration = Annotated[float, BeforeValidator(seconds)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Target = Annotated[float, Field(gt=0, lt=1)]
 Counts = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
-Metric = Literal["accuracy", "balanced_accuracy", "auc", "f1"]
+Metric = Literal["accuracy", "balanced_accuracy", "auc", "f1", "mean_average_precision", "mae", "rmse"]
 
 
 class Plan(Settings):
@@ -163,6 +163,8 @@ class DataOptions(Settings):
     """All that decides how data is read and split."""
 
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0  # for the split and the search
+    task: Literal["classification", "multilabel", "regression"] | None = None  # by default the first, if it fits
+    volumes: bool | None = None  # arrays, TIFF stacks and DICOM series are volumes. False: an array has channels.
     test: str | None = None  # other DATA, which is the whole test split
     test_fraction: Fraction | None = None  # by default 0.2, and at most 5,000 images
     val_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None  # of what the test split leaves
@@ -173,7 +175,7 @@ class DataOptions(Settings):
     label_column: str | None = None
     group_column: str | None = None
     merge: Annotated[dict[str, list[str]], BeforeValidator(_merges)] = {}  # a new class, and those that it joins
-    crop: PositiveInt | None = None  # the side of a patch around a manifest's x and y
+    crop: PositiveInt | None = None  # the side of a patch around a manifest's x and y, and z
     image_size: Annotated[int, Field(ge=4, le=4096)] | None = None  # decode to the area of this square
     originals: str | None = None  # a folder that holds a named set's original files
     planted: Planted = Planted()
@@ -188,7 +190,7 @@ class Config(DataOptions):
     strategy: str = "bayes"  # what proposes the candidates
     space: str = "auto"  # which candidates exist
     architecture: str | None = None  # train this one network
-    metric: Metric | None = None  # by default accuracy, or balanced accuracy for lopsided classes
+    metric: Metric | None = None  # by default the task's first, or balanced accuracy for lopsided classes
     normal: Annotated[str | None, BeforeValidator(lambda v: v if v is None else str(v))] = (
         None  # the class of sound parts or healthy cases
     )

@@ -473,6 +473,39 @@ class Recurrent(Block):
 
 
 @dataclass(frozen=True)
+class Volume(Block):
+    """Units in three dimensions, on an image that is `rows` by `columns` slices. Its output has the same grid.
+
+    Strides and pools leave the depth alone while that is much smaller than a slice's side.
+    """
+
+    rows: int
+    columns: int
+
+    def steps(self, shape: Shape) -> Iterator[tuple[Unit, list[tuple[int, int, int]], list[Shape]]]:
+        """For each unit, the strides and the output of its convolution and of its pool. `channels` are the slices."""
+        if shape.height % self.rows or shape.width % self.columns:
+            raise InputError(f"{self} needs sides that make {self.rows} by {self.columns} equal slices: use Resize")
+        shape = Shape(self.rows * self.columns, shape.height // self.rows, shape.width // self.columns)
+        for unit in self._only_branch():
+            if type(unit) is not Unit or unit.kernel % 2 == 0:
+                raise InputError(f"{self}: the body must be Unit layers with odd kernels")
+            strides, shapes = [], []
+            for step in (unit.stride, unit.pool):
+                strides.append((across := step if 3 * shape.channels**2 > shape.area else 1, step, step))
+                shapes.append(shape := shape.strided(step, -(-shape.channels // across)))
+            yield unit, strides, shapes
+
+    def cost(self, shape: Shape) -> Cost:
+        params, macs, channels = 0, 0, shape.channels
+        for unit, _, (convolved, pooled) in self.steps(shape):
+            weights, channels = channels * unit.kernel**3 * unit.filters, unit.filters
+            params, macs = params + weights + 2 * channels, macs + weights * convolved.size
+            out = Shape(channels, self.rows * pooled.height, self.columns * pooled.width)
+        return Cost(out, params, macs)
+
+
+@dataclass(frozen=True)
 class Ensemble(Block):
     """Whole networks whose scores are averaged."""
 

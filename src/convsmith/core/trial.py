@@ -36,7 +36,7 @@ class Fidelity:
 @dataclass(frozen=True)
 class Result:
     state: State = "running"
-    score: float | None = None  # the run's metric, on validation images
+    score: float | None = None  # the run's metric on validation images, or for regression R squared
     merit: float | None = None  # what trials are ranked by
     scored_on: int = 0  # validation images
     seconds: float = 0.0
@@ -116,7 +116,7 @@ def pareto_front(trials: Iterable[Trial]) -> list[Trial]:
 def builtin_family(architecture: Architecture, unfreeze: float) -> str:
     """Only a network whose one trained layer is the last can be fitted on features that are computed once."""
     if not architecture.backbone:
-        return "scratch"
+        return "volumetric" if architecture.volume else "scratch"
     frozen = not unfreeze and isinstance(architecture.layers[-2], Pretrained)
     if isinstance(architecture.backbone, Subnetwork):
         return "subnetwork" if frozen else "healed"
@@ -127,6 +127,6 @@ def builtin_family(architecture: Architecture, unfreeze: float) -> str:
 
 @lru_cache(maxsize=4096)
 def _family_of_text(architecture: str, unfreeze: float) -> str:
-    if not any(name in architecture for name in ("Pretrained", "Local", "Subnetwork")):  # parsing is slow
+    if not any(name in architecture for name in ("Pretrained", "Local", "Subnetwork", "Volume")):  # parsing is slow
         return "scratch"
     return builtin_family(Architecture.parse(architecture), unfreeze)

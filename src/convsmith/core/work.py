@@ -22,12 +22,15 @@ class Problem:
     """What a network has to be told about the data."""
 
     shape: Shape
-    classes: int
+    classes: int  # or whatever else the last layer has an output for
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     eight_bit: bool = False
     backbones: tuple[Backbone, ...] = ()  # the user's own
     detail: Shape | None = None  # a larger size at which the images were decoded too
+    task: str = "classification"
+    target_scaling: tuple[float, float] = (0.0, 1.0)
+    grid: tuple[int, int] | None = None  # each image is a volume's slices, in so many rows and columns
 
     @property
     def largest(self) -> Shape:
@@ -54,9 +57,14 @@ class TrainingData:
     problem: Problem
     path: str  # an NHWC .npy file
     rows: ndarray  # into that file, ordered so that any first part has its share of every class
-    labels: ndarray
+    labels: ndarray  # the classes, or another task's strata
     folds: ndarray  # fold 0 is the validation split
     detail_path: str | None = None  # the same rows at the problem's `detail`
+    targets: ndarray | None = None  # where they aren't the labels
+
+    @property
+    def truth(self) -> ndarray:
+        return self.labels if self.targets is None else self.targets
 
     def source_for(self, shape: Shape) -> TrainingData:
         if (problem := self.problem.for_input(shape)) is self.problem or not self.detail_path:
@@ -90,10 +98,11 @@ class Teacher:
 
 
 class ImageFeatures(NamedTuple):
-    """What a network's last layer sees of some images."""
+    """What a network's last layer sees of some images, or the statistics of an `early` map."""
 
     rows: ndarray  # into the decoded file
     features: ndarray
+    early: bool = False
 
 
 @dataclass(frozen=True)

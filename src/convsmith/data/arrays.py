@@ -16,12 +16,14 @@ from numpy.lib import format as npy
 from convsmith.core.errors import InputError
 from convsmith.data.files import check_unpacked_size
 from convsmith.data.grouping.ids import names_a_subject
-from convsmith.data.listing import Entry, Listing, as_text, check_count, stem_of, words_of
+from convsmith.data.listing import Entry, Form, Listing, as_text, check_count, stem_of, words_of
 from convsmith.data.split_names import split_in, splits_of
 from convsmith.runtime import MAX_CHANNELS, MAX_PIXELS, Patch
 from convsmith.runtime.loading import file_bytes
 
 _IN_MEMORY_BYTES = 2**28
+_ANY = Form()
+_PLAINLY_CHANNELS = 4, 16  # at most, before and after the height and the width
 
 # The words in a key, as in our `images`, Keras's `x_train` and MedMNIST's `train_images`.
 _IMAGES, _LABELS, _GROUPS = _ROLES = ("images", "x"), ("labels", "y"), ("groups",)
@@ -36,13 +38,13 @@ class Arrays(NamedTuple):
     split: str = ""
 
 
-def list_arrays(parts: list[Arrays], place: object, channels: int | None = None) -> Listing:
+def list_arrays(parts: list[Arrays], place: object, form: Form = _ANY) -> Listing:
     listing = Listing()
     for images, labels, groups, split in parts:
         images = images if hasattr(images, "__len__") else list(images)
         check_count(len(listing.entries) + len(images), place)
         names = [_names(values, len(images), place, what) for what, values in (("labels", labels), ("groups", groups))]
-        rows = zip(image_sources(images, place, channels), *names, strict=True)
+        rows = zip(image_sources(images, place, form), *names, strict=True)
         listing.entries += [
             Entry(str(i), source, label, group, split, listed_group=group)
             for i, (source, label, group) in enumerate(rows, len(listing.entries))
@@ -52,16 +54,16 @@ def list_arrays(parts: list[Arrays], place: object, channels: int | None = None)
     return listing
 
 
-def image_sources(images: Any, place: object, channels: int | None = None) -> list[Any]:
-    """One source for each image, as the runtime takes them. `channels` settles a doubtful axis order."""
+def image_sources(images: Any, place: object, form: Form = _ANY) -> list[Any]:
+    """One source for each image, as the runtime takes them. Volumes stay as they are."""
     images = _detached(images)
     if hasattr(images, "__array__"):
         if (array := np.asarray(images)).dtype.kind not in "OUS":
-            return list(_channels_last(array, place, channels))
+            return list(_channels_last(array, place, form))
         if array.shape[1:] not in ((), (1,)):
             raise InputError(f"{place}: give one column of images, not a table with the shape {array.shape}")
         images = array.ravel()
-    return [image_source(image, place, channels) for image in images]
+    return [image_source(image, place, form) for image in images]
 
 
 def _detached(value: Any) -> Any:
@@ -69,7 +71,7 @@ def _detached(value: Any) -> Any:
     return value.detach().cpu() if hasattr(value, "detach") else value
 
 
-def image_source(image: Any, place: object, channels: int | None) -> Any:
+def image_source(image: Any, place: object, form: Form) -> Any:
     if isinstance(image, dict) and {"bytes", "path"} & set(image):  # how Hugging Face and Parquet store an image
         image = image.get("bytes") or image.get("path")
     if isinstance(image, str | os.PathLike):
@@ -82,20 +84,30 @@ def image_source(image: Any, place: object, channels: int | None) -> Any:
         return (
             file_bytes(image)
             if hasattr(image, "read")
-            else _channels_last(np.asarray(_detached(image))[None], place, channels)[0]
+            else _channels_last(np.asarray(_detached(image))[None], place, form)[0]
         )
     except ValueError as error:  # also of a closed file
         raise InputError(str(error) if isinstance(error, InputError) else f"{place}: {error}") from None
 
 
-def _channels_last(images: np.ndarray, place: object, channels: int | None) -> np.ndarray:
+def _channels_last(images: np.ndarray, place: object, form: Form) -> np.ndarray:
     if images.dtype.kind not in "buif" or images.ndim < 3:
         raise InputError(f"{place}: images must be numbers, N x height x width [x channels], not {images.shape}")
+    channels, volumes, _ = form
+    if volumes:
+        if images.ndim not in (4, 5):
+            raise InputError(f"{place}: volumes must be N x depth x height x width [x channels], not {images.shape}")
+        return images
     if images.ndim == 3:
         return images[..., None]
     first, middle, last = images.shape[1:4]
-    if images.ndim > 4 or (first == middle == last > 4 and last != channels) or min(first, last) > MAX_CHANNELS:
-        raise InputError(f"{place}: the shape {images.shape} holds volumes, not 2-D images")
+    if images.ndim > 4 or min(first, last) > MAX_CHANNELS:
+        raise InputError(f"{place}: the shape {images.shape} holds volumes, not 2-D images. Add --volumes")
+    if volumes is None and first > _PLAINLY_CHANNELS[0] and not last <= min(_PLAINLY_CHANNELS[1], max(first - 1, 4)):
+        raise InputError(
+            f"{place}: the shape {images.shape} may hold volumes, or images with many channels. Add --volumes for "
+            "N x depth x height x width, or --no-volumes"
+        )
     if (first == channels) != (last == channels):
         leading = first == channels
     elif min(first, last) <= 4 or middle not in (first, last):
@@ -110,12 +122,13 @@ def _names(values: Any, count: int, place: object, what: str) -> list[str]:
         return [""] * count
     try:
         array = np.asanyarray(_detached(values))
-    except ValueError:
-        raise InputError(f"{place}: {what} has several values for some images. Each must have one") from None
-    if array.ndim == 2 and array.shape[1] > 1 and array.dtype.kind in "buif":
-        if not (np.isin(array, (0, 1)).all() and (array.sum(1) <= 1).all()):
-            raise InputError(f"{place}: {what} has several values an image. Each image must have one class")
-        array = np.where(array.any(1), array.argmax(1), np.nan)
+    except ValueError:  # lists of labels
+        array = np.array(list(map(as_text, values)))
+    if array.ndim == 2 and array.shape[1] > 1:
+        if array.dtype.kind in "buif" and not np.isin(array, (0, 1)).all():
+            raise InputError(f"{place}: {what} has several values an image. Give one, or a column of 0 and 1 for each")
+        rows = map(np.flatnonzero, array) if array.dtype.kind in "buif" else array
+        array = np.array([as_text(row.tolist()) for row in rows])
     if array.size != count or array.shape[:1] != (count,):
         raise InputError(f"{place}: {count} images, but {what} has the shape {array.shape}")
     # NumPy turns a NaN among strings into this word.

@@ -11,11 +11,11 @@ from convsmith.data.decoding import Sample
 from convsmith.data.grouping.relations import Relations
 from convsmith.data.listing import Finding
 from convsmith.data.splits import DROPPED, TEST, TRAIN, VAL, clusters_of
+from convsmith.tasks import Task
+from convsmith.tasks.classification import IMBALANCE
 
-IMBALANCE = 5  # the ratio of the largest class to the smallest from which accuracy misleads
 
-
-def audit(samples: list[Sample], splits: np.ndarray, relations: Relations) -> Iterator[Finding]:
+def audit(samples: list[Sample], splits: np.ndarray, relations: Relations, task: type[Task]) -> Iterator[Finding]:
     exact, copies = relations.duplicates, relations.twins
     ids = [sample.entry.id for sample in samples]
     labels = [sample.entry.label for sample in samples]
@@ -32,18 +32,19 @@ def audit(samples: list[Sample], splits: np.ndarray, relations: Relations) -> It
     if dropped := tuple(ids[i] for i in np.flatnonzero(splits == DROPPED)):
         message = f"Images dropped from training, as a duplicate or their group is in another split: {len(dropped)}."
         yield Finding("leaks", message, dropped)
-    yield from _about_classes(labels, splits)
+    if task.has_classes:
+        yield from _about_classes(list(map(task.names_in, labels)), splits)
 
 
-def _about_classes(labels: list[str], splits: np.ndarray) -> Iterator[Finding]:
-    counts = Counter(labels)
-    (largest, most), *_, (smallest, fewest) = counts.most_common()
+def _about_classes(names: list[list[str]], splits: np.ndarray) -> Iterator[Finding]:
+    counts = Counter(name for own in names for name in own)
+    (largest, most), (smallest, fewest) = (counts.most_common()[end] for end in (0, -1))
     if most >= IMBALANCE * fewest:
         yield Finding(
             "imbalance", f"The classes are imbalanced: '{largest}' has {most} images and '{smallest}' {fewest}."
         )
     for split, name in ((TRAIN, "training"), (VAL, "validation"), (TEST, "test")):
-        present = {labels[i] for i in np.flatnonzero(splits == split)}
+        present = {name for i in np.flatnonzero(splits == split) for name in names[i]}
         if present and (absent := [label for label in counts if label not in present]):
             yield Finding("absent", f"Classes with no {name} image ({len(absent)}): {', '.join(absent[:10])}.")
     spellings = defaultdict(list)

@@ -3,6 +3,7 @@
 import os
 import zlib
 from itertools import product
+from stat import S_ISDIR
 
 from convsmith import runtime
 from convsmith.data.decoding import digest, picture_for
@@ -20,6 +21,8 @@ def _file_stamp(entry: Entry) -> int:
     try:
         stats = [os.stat(path) for path in entry.source.paths]
     except OSError:
+        return 0
+    if any(S_ISDIR(stat.st_mode) for stat in stats):  # a DICOM series, whose files may change without it
         return 0
     return _checksum([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats], entry.source)
 

@@ -13,6 +13,8 @@ from convsmith.data.files import IMAGE_SUFFIXES
 from convsmith.data.grouping.ids import FEWEST_WORDS, is_id_column
 from convsmith.data.listing import words_of
 from convsmith.data.split_names import split_in, splits_of
+from convsmith.tasks import Classification, task_named
+from convsmith.tasks.multilabel import NO_LABEL
 
 # Not `mask_path` or `pathology`: only a name that begins as `path2` or `path_adc` do is another channel.
 _CHANNEL = re.compile(r"path(\d+|[ _-][^\s,;|]+)?")
@@ -30,6 +32,7 @@ _LABELS = (
     r"(class|label|category)(id|index|idx)|grade|level|finelabel",
 )
 _TRUE, _FALSE = ("1", "1.0", "true", "yes"), ("0", "0.0", "false", "no", "")
+_DOUBTFUL = ("-1", "-1.0")  # as CheXpert marks a finding
 _MOST_SPLIT_NAMES = 12
 _PREDICTED = {"id", "label", "confidence"}
 
@@ -87,7 +90,8 @@ class Header:
 
     @property
     def holds_predictions(self) -> bool:
-        return set(self.keys) >= _PREDICTED and any(key.startswith("p_") for key in self.keys)
+        classes = set(self.keys) >= _PREDICTED and any(key.startswith("p_") for key in self.keys)
+        return classes or self.keys[:5] == ["id", "value", "low", "high", "flag"]
 
 
 class Columns:
@@ -95,7 +99,8 @@ class Columns:
 
     def __init__(self, header: Header, rows: Sequence[list[str]], place: object) -> None:
         self._header, self._rows, self._place = header, rows, place
-        options = header.options
+        self._label_column: int | None = None  # once it is settled
+        options, self._task = header.options, task_named(header.options.task)
         for option in ("path_column", "label_column", "group_column"):
             if (name := getattr(options, option)) and name.strip().lower() not in header.keys:
                 hint = suggestion(name, filter(None, header.keys))[:300]
@@ -142,6 +147,12 @@ class Columns:
             if column == named or (several and known > 0.8 * len(self._rows)):
                 return column, meanings
             if (own := split_in(" ".join(words))) and (words[0] == "is" or len(words) == 1) and self._is_flag(column):
+                if (
+                    self._task.several
+                    and words == ["train"]
+                    and 3 * sum(cells[mark] for mark in _TRUE) < len(self._rows)
+                ):
+                    continue  # the vehicle
                 other = "test" if own == "train" else "train"
                 return column, {value: splits_of([own])[own] if value.lower() in _TRUE else other for value in cells}
         return None
@@ -160,45 +171,75 @@ class Columns:
 
     @cached_property
     def _named_ids(self) -> list[int]:
-        return [i for i in self._free if is_id_column(self._header.names[i])]
+        named = (i for i in self._free if is_id_column(self._header.names[i]))
+        return [i for i in named if not (self._task.several and self._is_flag(i))]  # `person` may be a label
 
     @cached_property
     def ids(self) -> list[int]:
         """The columns that may name a patient or a part. `group` is one, for the sake of cells that were merged."""
         repeating = [i for i in self._free if FEWEST_WORDS <= len(self._values(i) - {""}) <= len(self._rows) / 1.5]
         unmerged = [self.group] if self.group is not None and "" in self._values(self.group) else []
-        return list(dict.fromkeys(self._named_ids + unmerged + repeating))
+        return [i for i in dict.fromkeys(self._named_ids + unmerged + repeating) if i != self._label_column]
 
     def labels(self, lines: Sequence[int]) -> list[str]:
+        task = self._task
         if self._header.labels:
-            column = self._only(self._header.labels, "the labels", "label")
-            return self._single([row[column] for row in self._rows], lines)
-        rest = [i for i in self._free if i not in self._named_ids and not (self._split and i == self._split[0])]
+            return self._of_column(self._only(self._header.labels, "the labels", "label"), lines)
+        point = set(map(self.named, "xyz")) if self._header.options.crop else set()
+        rest = [
+            i for i in self._free if i not in {*self._named_ids, *point} and not (self._split and i == self._split[0])
+        ]
         flags = [i for i in rest if self._is_flag(i)]
+        if task.several and flags and not any(";" in cell for i in rest for cell in self._values(i)):
+            self._refuse_strays(rest, lines)
+            return [";".join(self._marks(row, flags)) or NO_LABEL for row in self._rows]
         # Where many rows have no mark, these are separate findings, and not one class each.
-        if len(flags) > 1 and sum(any(row[i].lower() in _TRUE for i in flags) for row in self._rows) > 0.8 * len(lines):
+        if (
+            len(flags) > 1
+            and task is Classification
+            and sum(bool(self._marks(row, flags)) for row in self._rows) > 0.8 * len(lines)
+        ):
             return [self._marked(row, flags, line) for row, line in zip(self._rows, lines, strict=True)]
-        if len(rest) == 1 and len(self._values(rest[0])) <= len(self._rows) / 2:
-            return self._single([row[rest[0]] for row in self._rows], lines)
+        if len(rest) == 1 and (len(self._values(rest[0])) <= len(self._rows) / 2 or task is not Classification):
+            return self._of_column(rest[0], lines)
         error = AmbiguousError if rest else NoLabelsError
-        raise error(f"{self._place}: no 'label' column. Name it with --label-column{self._listed}")
+        several = ", or add --task multilabel to learn each column of 0 and 1" * (len(flags) > 1)
+        raise error(f"{self._place}: no 'label' column. Name it with --label-column{several}{self._listed}")
+
+    def _refuse_strays(self, columns: list[int], lines: Sequence[int]) -> None:
+        """Or one odd cell would leave a whole label out."""
+        for i in columns:
+            cells = [(line, row[i]) for line, row in zip(lines, self._rows, strict=True) if row[i]]
+            strays = [(line, cell) for line, cell in cells if cell.lower() not in (*_TRUE, *_FALSE)]
+            if strays and 5 * sum(cell not in _DOUBTFUL for _, cell in strays) < len(cells):
+                name, (line, cell) = self._header.names[i], strays[0]
+                raise AmbiguousError(
+                    f"{self._place}, row {line}: '{name}' is {cell[:40]}. Make each 0 or 1, or remove that column"
+                )
+
+    def _of_column(self, column: int, lines: Sequence[int]) -> list[str]:
+        labels, self._label_column = [row[column] for row in self._rows], column
+        if self._task.several and any(labels):
+            return [label or NO_LABEL for label in labels]
+        return self._single(labels, lines)
 
     def _single(self, labels: list[str], lines: Sequence[int]) -> list[str]:
         for label, line in zip(labels, lines, strict=True):
             if label.startswith("[") and label.endswith("]") and "," in label:
-                raise AmbiguousError(
-                    f"{self._place}, row {line}: it has several labels. Each image must have one class"
-                )
+                raise AmbiguousError(f"{self._place}, row {line}: it has several labels. Add --task multilabel")
         # A spreadsheet or pandas writes 1 as 1.0 in some rows and not in others.
         distinct = set(labels)
         whole = {label: label[:-2] for label in distinct if re.fullmatch(r"-?\d+\.0", label)}
         return [whole.get(label, label) for label in labels] if distinct & set(whole.values()) else labels
 
+    def _marks(self, row: list[str], flags: list[int]) -> list[str]:
+        return [self._header.names[i] for i in flags if row[i].lower() in _TRUE]
+
     def _marked(self, row: list[str], flags: list[int], line: int) -> str:
-        marked = [self._header.names[i] for i in flags if row[i].lower() in _TRUE]
+        marked = self._marks(row, flags)
         if len(marked) > 1:
             raise AmbiguousError(
-                f"{self._place}, row {line}: it is marked both '{marked[0]}' and '{marked[1]}'. Each image must have "
-                f"one class. To learn one column, add --label-column {shlex.quote(marked[0])}"
+                f"{self._place}, row {line}: it is marked both '{marked[0]}' and '{marked[1]}'. Add --task "
+                f"multilabel, or to learn one column --label-column {shlex.quote(marked[0])}"
             )
         return marked[0] if marked and marked[0].lower() not in ("unlabeled", "unlabelled") else ""

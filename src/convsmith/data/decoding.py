@@ -31,6 +31,7 @@ class Sample(NamedTuple):
     patient: str
     study: str
     digest: int  # of its pixels as they were read
+    depth: int = 0  # a volume's slices
 
 
 @dataclass
@@ -53,7 +54,7 @@ def digest(pixels: np.ndarray, layout: Layout) -> int:
 
 def picture_for(entry: Entry, layout: Layout) -> Picture:
     try:
-        return runtime.load(fetched(entry.source), (layout.height, layout.width), layout.crop, layout.format_version)
+        return runtime.load_for(fetched(entry.source), layout)
     except runtime.MissingExtra as error:
         raise InputError(str(error)) from None
 
@@ -121,9 +122,8 @@ class _Writer:
                 return Skipped(entry.id, str(error))
             if layout.eight_bit and pixels.dtype != np.uint8:
                 pixels = np.rint(pixels).clip(0, 255)
-            sample = Sample(
-                entry, picture.size, picture.kind, picture.patient, picture.study, digest(picture.pixels, layout)
-            )
+            about = picture.size, picture.kind, picture.patient, picture.study
+            sample = Sample(entry, *about, digest(picture.pixels, layout), picture.depth)
             return sample, np.ascontiguousarray(pixels, self._dtype)
 
         chunk = int(np.clip(min(2**21 // math.prod(self._row_shape[:2]), len(entries) // 32), 1, 256))

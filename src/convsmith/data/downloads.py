@@ -11,7 +11,7 @@ from pathlib import Path
 from convsmith.core.config import DataOptions
 from convsmith.core.errors import InputError
 from convsmith.data.columns import AmbiguousError
-from convsmith.data.files import ARCHIVE_SUFFIXES, File, files_below
+from convsmith.data.files import ARCHIVE_SUFFIXES, File, files_below, with_series_joined
 from convsmith.data.folders import labelled_by_pattern, list_class_folders
 from convsmith.data.grouping.ids import names_a_subject
 from convsmith.data.listing import Entry, Finding, Listing, Skipped, clean, stem_of
@@ -21,13 +21,14 @@ from convsmith.data.side_tables import SideTable, side_tables, table_files
 from convsmith.data.split_names import split_in, splits_of, with_splits_from_paths
 from convsmith.runtime import Patch
 from convsmith.runtime.files import UNKNOWN_FORMAT
+from convsmith.tasks import Classification, task_named
 
 _AUTHORITIES = ("metadata.csv", "metadata.jsonl", "_classes.csv")  # by Hugging Face's and Roboflow's conventions
 _AGREEING = 0.9
 
 
 def list_download(root: Path, options: DataOptions) -> Listing:
-    files = files_below(root)
+    files = with_series_joined(files_below(root)) if options.volumes else files_below(root)
     images = [file for file in files if not file.is_note]
     if not images:
         raise _no_images(files, root)
@@ -46,13 +47,20 @@ def list_download(root: Path, options: DataOptions) -> Listing:
     return listing
 
 
+def _needs_a_table(options: DataOptions) -> bool:
+    """Beside a table of numbers or joined labels, folders are patients or parts, however many labels there are."""
+    return task_named(options.task) is not Classification
+
+
 def _listing(images: list[File], tables: list[SideTable], root: Path, options: DataOptions) -> Listing:
     if options.label_pattern:
         unlabelled = Listing([Entry(file.name, Patch((file.path,))) for file in images])
         return _with_groups_of(tables, labelled_by_pattern(unlabelled, options.label_pattern, root))
     labelled = [table for table in tables if not table.problem]
     doubt = next((table.problem for table in tables if isinstance(table.problem, AmbiguousError)), None)
-    if any(t.named and (options.label_column or Path(t.file.name).name in _AUTHORITIES) for t in labelled):
+    if (labelled and _needs_a_table(options)) or any(
+        t.named and (options.label_column or Path(t.file.name).name in _AUTHORITIES) for t in labelled
+    ):
         return _from_tables(labelled, doubt, images)
     try:
         listing = list_class_folders(images, root)
@@ -81,7 +89,9 @@ def _relabel_by_folder(listing: Listing, files: list[File], options: DataOptions
             own = list_rows(first, rows, file.path).entries
             labels = {entry.id.lstrip("0"): entry.label for entry in own}
             known = sum(name.lstrip("0") in labels for name in folders)
-            if known > _AGREEING * len(folders) and len(folders) > 3 * len(set(labels.values())):
+            if known > _AGREEING * len(folders) and (
+                _needs_a_table(options) or len(folders) > 3 * len(set(labels.values()))
+            ):
                 listing.entries = [e._replace(label=labels.get(e.label.lstrip("0"), "")) for e in listing.entries]
                 return [SideTable(file, Listing(), None, bool(header.labels))]
     return []

@@ -6,12 +6,15 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from convsmith.core.errors import InputError
 from convsmith.data.listing import check_count
+from convsmith.runtime.files import is_dicom, opened
 from convsmith.store import DATABASE
 
 MAX_UNPACKED_BYTES = 500 * 10**9
@@ -61,6 +64,25 @@ def files_below(folder: str | Path) -> list[File]:
         files.append(file)
         check_count(len(files), folder)
     return files
+
+
+def with_series_joined(files: list[File]) -> list[File]:
+    """A folder of DICOM files is one volume, which stands in their place."""
+
+    def is_slice(file: File) -> bool:
+        with suppress(OSError), opened(file.path) as (_, head):
+            return is_dicom(head)
+        return False
+
+    by_folder = defaultdict(list)
+    for file in files:
+        by_folder[File(file.name.rpartition("/")[0], os.path.dirname(file.path))].append(file)
+    joined = [file for file in files if file.is_note]
+    for folder, own in by_folder.items():
+        images = [file for file in own if not file.is_note]
+        # A few of them, since a preview or an index may lie among the slices.
+        joined += [folder] if any(map(is_slice, images[:: 1 + len(images) // 5])) else images
+    return joined
 
 
 def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[File]:

@@ -33,6 +33,14 @@ class Entry(NamedTuple):
         return self.source.paths[0].replace("\\", "/") if is_row else self.id.removeprefix("test:")
 
 
+class Form(NamedTuple):
+    """What settles the meaning of data in memory."""
+
+    channels: int | None = None  # of the model that it is for
+    volumes: bool | None = None
+    has_classes: bool = True  # among which -1 is no label
+
+
 class Skipped(NamedTuple):
     id: str
     reason: str

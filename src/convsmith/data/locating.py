@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from convsmith.data.columns import AmbiguousError
-from convsmith.data.files import File, files_below
+from convsmith.data.files import File, files_below, with_series_joined
 from convsmith.data.listing import stem_of
 from convsmith.data.masks import names_masks
 from convsmith.data.split_names import split_in
@@ -17,12 +17,12 @@ def _key(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def locate(names: Sequence[str], folder: str, table: str) -> list[str]:
+def locate(names: Sequence[str], folder: str, table: str, volumes: bool | None = None) -> list[str]:
     """For each name its file's path from the folder, or the name itself if it has no file."""
-    neighbours = cache(_files_in)
+    neighbours, exists = cache(_files_in), os.path.exists if volumes else os.path.isfile
 
     def direct(name: str) -> str | None:
-        if os.path.isfile(os.path.join(folder, name)):
+        if name and exists(os.path.join(folder, name)):
             return name
         head, slash, tail = name.rpartition("/")
         found = neighbours(os.path.join(folder, head)).get(_key(tail), ())
@@ -31,8 +31,10 @@ def locate(names: Sequence[str], folder: str, table: str) -> list[str]:
     found = list(map(direct, names))
     # Where most are in place, a namesake elsewhere is another image, and not the missing one.
     if 2 * found.count(None) > len(found):
-        above = [f"../{name}" if os.path.isfile(os.path.join(folder, "..", name)) else None for name in names]
-        searched = above if 2 * above.count(None) <= len(above) or not table else _searched(names, folder, table)
+        above = [f"../{name}" if name and exists(os.path.join(folder, "..", name)) else None for name in names]
+        searched = (
+            above if 2 * above.count(None) <= len(above) or not table else _searched(names, folder, table, volumes)
+        )
         found = [own or other for own, other in zip(found, searched, strict=True)]
     return [own or name for own, name in zip(found, names, strict=True)]
 
@@ -47,11 +49,11 @@ def _files_in(folder: str) -> dict[str, list[str]]:
     return index
 
 
-def _searched(names: Sequence[str], folder: str, table: str) -> list[str | None]:
+def _searched(names: Sequence[str], folder: str, table: str, volumes: bool | None) -> list[str | None]:
     """Anywhere below the folder. Among namesakes, the subfolder that suits the table and has most of its rows wins."""
     wanted = {"/".join(parts[i:]) for name in names for parts in [_key(name).split("/")] for i in range(len(parts))}
     index = defaultdict(list)
-    for file in files_below(folder):
+    for file in with_series_joined(files_below(folder)) if volumes else files_below(folder):
         parts = file.name.split("/")
         for depth in range(0 if file.is_note else len(parts)):
             tail = _key("/".join(parts[depth:]))

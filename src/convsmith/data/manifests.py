@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import chain, islice
@@ -48,12 +49,18 @@ def list_rows(
     lines, cells = _filled(header, rows, place) if header.paths else ([], [])
     columns, crop = Columns(header, cells, place), header.options.crop
     point = [columns.named(axis) for axis in "xy"]
+    if (
+        crop
+        and (depth := columns.named("z")) is not None
+        and all(re.fullmatch(r"[\d.,]+", row[depth]) for row in cells)
+    ):
+        point.append(depth)
     if crop and None in point:
         raise InputError(f"{place}: no '{'xy'[point.index(None)]}' column, which --crop needs")
     labels = list(map(clean, columns.labels(lines))) if labelled else [""] * len(lines)
     folder, table = (str(place.parent), str(place)) if isinstance(place, Path) else ("", "")
     files = [[row[i].replace("\\", "/").removeprefix("./") for row in cells] for i in columns.paths]
-    files = files if sources else [locate(names, folder, table) for names in files]
+    files = files if sources else [locate(names, folder, table, header.options.volumes) for names in files]
 
     listing = Listing()
     for line, row, label, *names in zip(lines, cells, labels, *files, strict=True):
@@ -61,9 +68,9 @@ def list_rows(
             reason = f"row {line} has no {'label' if all(names) else 'path'}"
             listing.skipped.append(Skipped(names[0] or f"row {line}", reason))
             continue
-        x, y = (_number(row[i], f"{place}, row {line}") if crop and i is not None else 0 for i in point)
+        centre = tuple(_number(row[i], f"{place}, row {line}") for i in point if i is not None) if crop else None
         paths = tuple(os.path.join(folder, name) for name in names)
-        source = sources[line] if sources else Patch(paths, (x, y) if crop else None)
+        source = sources[line] if sources else Patch(paths, centre)
         group = "" if columns.group is None else clean(row[columns.group])
         ids = tuple((header.names[i], clean(row[i])) for i in columns.ids)
         split = columns.split_of(row, line, strict=labelled)
@@ -112,7 +119,7 @@ def _number(text: str, place: str) -> float:
             return value
     except ValueError:
         pass
-    raise InputError(f"{place}: x and y must be numbers of pixels, not '{text}'")
+    raise InputError(f"{place}: x, y and z must be numbers of pixels, not '{text}'")
 
 
 def _with_distinct_ids(entries: list[Entry]) -> list[Entry]:

@@ -11,7 +11,7 @@ from convsmith.core.config import DataOptions
 from convsmith.core.errors import InputError
 from convsmith.data.arrays import Arrays, image_source, image_sources, list_arrays
 from convsmith.data.columns import Header
-from convsmith.data.listing import Entry, Listing, as_text, check_count
+from convsmith.data.listing import Entry, Form, Listing, as_text, check_count
 from convsmith.data.manifests import list_rows
 
 _PLACE = "the table"
@@ -22,12 +22,12 @@ class Item:
 
     _lock = Lock()  # datasets are written for one thread
 
-    def __init__(self, dataset: Any, index: int, channels: int | None) -> None:
-        self._dataset, self._index, self._channels = dataset, index, channels
+    def __init__(self, dataset: Any, index: int, form: Form) -> None:
+        self._dataset, self._index, self._form = dataset, index, form
 
     def fetch(self) -> Any:
         with self._lock:
-            return image_source(_image_and_label(self._dataset[self._index])[0], "the dataset", self._channels)
+            return image_source(_image_and_label(self._dataset[self._index])[0], "the dataset", self._form)
 
 
 def is_table(data: Any) -> bool:
@@ -40,7 +40,7 @@ def is_dataset(data: Any) -> bool:
     return not plain and not is_table(data) and hasattr(data, "__getitem__") and hasattr(data, "__len__")
 
 
-def list_table(table: Any, options: DataOptions, channels: int | None, labelled: bool = True) -> Listing:
+def list_table(table: Any, options: DataOptions, form: Form, labelled: bool = True) -> Listing:
     if not hasattr(table, "__len__"):
         raise InputError("a streaming dataset can't be split. Load it without `streaming=True`")
     check_count(len(table), _PLACE)
@@ -54,7 +54,7 @@ def list_table(table: Any, options: DataOptions, channels: int | None, labelled:
     texts = [numbers if name in images else list(map(as_text, values)) for name, values in columns.items()]
     header = Header(list(columns), options, [column[0] for column in texts])
     name = header.names[header.paths[0]] if header.paths else None
-    sources = [image_source(image, _PLACE, channels) for image in columns[name]] if name in images else None
+    sources = [image_source(image, _PLACE, form) for image in columns[name]] if name in images else None
     return list_rows(header, enumerate(map(list, zip(*texts, strict=True))), _PLACE, labelled, sources)
 
 
@@ -97,7 +97,7 @@ def _image_and_label(item: Any) -> tuple[Any, Any]:
     return (item[0], item[1] if len(item) > 1 else None) if isinstance(item, tuple | list) else (item, None)
 
 
-def list_dataset(dataset: Any, channels: int | None) -> Listing:
+def list_dataset(dataset: Any, form: Form) -> Listing:
     """An ImageFolder is read from its files, without its transforms: the exported model must do those itself."""
     check_count(len(dataset), "the dataset")
     rows = np.arange(len(dataset))
@@ -107,7 +107,7 @@ def list_dataset(dataset: Any, channels: int | None) -> Listing:
         sources = image_sources([dataset.samples[row][0] for row in rows], "the dataset")
         labels = [dataset.samples[row][1] for row in rows]
     else:
-        sources = [Item(dataset, int(row), channels) for row in rows]
+        sources = [Item(dataset, int(row), form) for row in rows]
         labels = [_image_and_label(dataset[int(row)])[1] for row in rows]
     labels = [label.tolist() if hasattr(label, "tolist") else label for label in labels]
     entries = list_arrays([Arrays([b""] * len(rows), labels)], "the dataset").entries
@@ -116,6 +116,7 @@ def list_dataset(dataset: Any, channels: int | None) -> Listing:
     }
     if getattr(dataset, "target_transform", None) or not {entry.label for entry in entries} <= {"", *names}:
         names = {"-1": ""}  # its labels aren't positions among its classes
+    names = names if form.has_classes else {}
     return Listing(
         [Entry(e.id, source, as_text(names.get(e.label, e.label))) for e, source in zip(entries, sources, strict=True)]
     )
@@ -135,27 +136,25 @@ def _is_image_folder(dataset: Any) -> bool:
     )
 
 
-def sources_in(images: Any, channels: int) -> list[Any]:
+def sources_in(images: Any, form: Form) -> list[Any]:
     """What to predict on: anything that holds images, or one image alone."""
     if (
         is_table(images)
         and len(getattr(images, "column_names", None) or images.columns) + hasattr(images, "features") > 1
     ):
-        listing = list_table(images, DataOptions(), channels, labelled=False)
+        listing = list_table(images, DataOptions(), form, labelled=False)
         if listing.skipped:
             raise InputError(f"{_PLACE}: {listing.skipped[0].reason}")
         return [entry.source for entry in listing.entries]
     if is_dataset(images):
-        return [entry.source for entry in list_dataset(images, channels).entries]
+        return [entry.source for entry in list_dataset(images, form).entries]
     shape: tuple[int, ...] = getattr(images, "shape", ())
     numbers = bool(shape) and np.asarray(images).dtype.kind not in "OUS"
-    one_array = numbers and (
-        len(shape) == 2 or (len(shape) == 3 and (shape[2] in (1, 3, 4, channels) or 1 < shape[0] == channels))
-    )
+    sides, channels = 3 if form.volumes else 2, form.channels
+    with_channels = len(shape) == sides + 1 and (shape[-1] in (1, 3, 4, channels) or 1 < shape[0] == channels)
+    one_array = numbers and (len(shape) == sides or with_channels)
     file = isinstance(images, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(images, "read")
-    return image_sources(
-        [images] if one_array or file or hasattr(images, "getexif") else images, "the images", channels
-    )
+    return image_sources([images] if one_array or file or hasattr(images, "getexif") else images, "the images", form)
 
 
 def fetched(source: Any) -> Any:

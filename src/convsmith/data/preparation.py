@@ -24,6 +24,7 @@ from convsmith.data.listing import MAX_CLASSES, Entry, Finding, Listing, Skipped
 from convsmith.data.shortcuts import find_shortcuts
 from convsmith.data.splits import DROPPED, TEST, TRAIN, VAL
 from convsmith.runtime import Layout
+from convsmith.tasks import Task, task_named
 
 
 @contextmanager
@@ -35,7 +36,9 @@ def listed(data: sources.Data, options: DataOptions, folder: Path) -> Iterator[L
         listing = sources.list_data(data, options, scratch)
         if options.test:
             listing = sources.with_test(listing, sources.test_part(sources.list_data(options.test, options, scratch)))
-        sources.rename_classes(listing, sources.renaming(options.merge, {entry.label for entry in listing.entries}))
+        task = task_named(options.task)
+        known = set(_classes_of(listing.entries, task)) if task.has_classes and options.merge else None
+        sources.rename_classes(listing, sources.renaming(options.merge, known), task)
         yield listing
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -49,9 +52,11 @@ def prepare(
     Large images are also decoded at a larger size, with up to `detail_pixels` for all of them. The images of an
     `earlier` set keep their sizes and their splits.
     """
+    task = task_named(options.task)
     with listed(data, options, folder) as listing:
-        _check_classes(listing.entries)
-        layout = earlier.layout if earlier else choose_layout(listing.entries, options.crop, options.image_size)
+        _check_classes(listing.entries, task, bool(options.task))
+        given = options.crop, options.image_size, options.volumes
+        layout = earlier.layout if earlier else choose_layout(listing.entries, *given)
         decoded = decode(listing.entries, layout, folder / PIXELS, learn_levels=True)
         samples = decoded.samples
         stamps = stamps_of(listing.entries, {sample.entry.id: sample.digest for sample in samples})
@@ -59,18 +64,19 @@ def prepare(
         larger = detail_layout(decoded.layout, sizes, detail_pixels) if sizes and not options.image_size else None
         detail = _in_detail(decoded, folder, earlier.detail if earlier else larger)
     check_group_pattern(samples, options.group_pattern)
-    classes = sorted({sample.entry.label for sample in samples}, key=natural_order)
-    _check_classes([sample.entry for sample in samples])
-    number = {name: k for k, name in enumerate(classes)}
-    labels = np.array([number[sample.entry.label] for sample in samples])
+    classes = _check_classes(entries := [sample.entry for sample in samples], task, bool(options.task))
+    truth = task.encoded([entry.label for entry in entries], classes)
+    known = np.array([entry.split != "test" for entry in entries])
+    labels = task.strata(truth, known | ~known.any())
 
     relations = find_relations(samples, decoded.pixels, labels, options.guess_groups)
     grouping, guessed = settle(samples, labels, relations, options)
     splits = kept_splits(earlier, samples, grouping.clusters, grouping.splits) if earlier else grouping.splits
     _check_splits(labels, splits, grouping.clusters)
 
-    findings = [*relations.findings, *guessed, *listing.findings, *audit(samples, splits, relations)]
-    findings += find_shortcuts(samples, grouping.clusters)
+    findings = [*relations.findings, *guessed, *listing.findings, *audit(samples, splits, relations, task)]
+    names = {stratum: task.stratum_name(truth[labels == stratum], classes) for stratum in np.unique(labels).tolist()}
+    findings += find_shortcuts(samples, [names[stratum] for stratum in labels.tolist()], grouping.clusters)
     if TEST not in splits and options.test_fraction != 0:
         findings.append(Finding("no_test", "There are too few independent images or groups for a test split."))
     if decoded.unreadable:
@@ -88,13 +94,17 @@ def prepare(
         splits=splits,
         clusters=grouping.clusters,
         digests=np.array([sample.digest for sample in samples]),
-        sizes=commonest([f"{sample.size[1]}x{sample.size[0]}" for sample in samples]),
+        sizes=commonest(
+            [f"{sample.size[1]}x{sample.size[0]}" + f"x{sample.depth}" * bool(sample.depth) for sample in samples]
+        ),
         modes=commonest([sample.kind for sample in samples]),
         skipped=listing.skipped + decoded.unreadable + dropped,
         findings=findings,
         stamps=stamps,
         detail=detail.layout if detail else None,
         detail_digests=[sample.digest for sample in detail.samples] if detail else [],
+        task=task.name,
+        targets=None if truth is labels else truth,
     )
 
 
@@ -115,12 +125,21 @@ def check_group_pattern(samples: list[Sample], pattern: str | None) -> None:
         )
 
 
-def _check_classes(entries: list[Entry]) -> None:
-    if len(classes := {entry.label for entry in entries}) < 2:
+def _classes_of(entries: list[Entry], task: type[Task]) -> list[str]:
+    return sorted(
+        {name for label in {entry.label for entry in entries} for name in task.names_in(label)}, key=natural_order
+    )
+
+
+def _check_classes(entries: list[Entry], task: type[Task], asked_for: bool) -> list[str]:
+    """And return them."""
+    task.check([entry.label for entry in entries], asked_for)
+    if len(labels := {entry.label for entry in entries}) < 2:
         advice = pattern_advice([entry.id for entry in entries]) or "Is DATA the folder of class folders?"
-        raise InputError(f"the data has fewer than two classes: {sorted(classes)}. {advice}")
-    if len(classes) > MAX_CLASSES:
+        raise InputError(f"the data has fewer than two classes: {sorted(labels)}. {advice}")
+    if len(classes := _classes_of(entries, task)) > MAX_CLASSES:
         raise InputError(f"the data has {len(classes):,} classes, over the limit of {MAX_CLASSES:,}")
+    return classes
 
 
 def _check_splits(labels: np.ndarray, splits: np.ndarray, clusters: np.ndarray) -> None:

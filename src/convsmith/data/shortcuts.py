@@ -13,15 +13,19 @@ _FEWEST = 8  # independent images of a class
 _GIVEN_AWAY = 0.8  # precision and recall
 
 
-def find_shortcuts(samples: list[Sample], clusters: np.ndarray) -> Iterator[Finding]:
+def find_shortcuts(samples: list[Sample], strata: list[str], clusters: np.ndarray) -> Iterator[Finding]:
+    """`strata` names each image's class, or what stands for that."""
     # One image for each group and class, since a patient's images are all saved alike.
-    kept = list({(c, s.entry.label): s for c, s in zip(clusters.tolist(), samples, strict=True)}.values())
-    labels = [sample.entry.label for sample in kept]
+    chosen = dict(zip(zip(clusters.tolist(), strata, strict=True), samples, strict=True))
+    kept, labels = list(chosen.values()), [label for _, label in chosen]
     kinds = [sample.kind.partition(" ") for sample in kept]
     traits: dict[str, list[Sequence[Hashable]]] = {
         "file format": [[kind[0] for kind in kinds]],
         "colour mode or depth": [[kind[2] for kind in kinds]],
-        "size": [[s.size for s in kept], [tuple(round(2 * math.log2(side)) for side in s.size) for s in kept]],
+        "size": [
+            [(*s.size, s.depth) for s in kept],
+            [tuple(round(2 * math.log2(side)) for side in s.size) for s in kept],
+        ],
     }
     found = {name: {label for values in own for label in _given_away(values, labels)} for name, own in traits.items()}
     if classes := sorted(set().union(*found.values())):

@@ -7,9 +7,9 @@ import numpy as np
 
 from convsmith import metrics
 from convsmith.core.trial import Trial
-from convsmith.engine.calibration import Calibration, calibrate
 from convsmith.engine.context import PlanningContext, candidate_of
 from convsmith.engine.history import TrialHistory
+from convsmith.tasks.base import Calibration
 
 _MOST_PARAMS = 450_000_000  # one ONNX file holds 2 GB
 
@@ -20,45 +20,38 @@ class Choice:
     scales: list[float]  # on each member's logits
     logits: np.ndarray  # their sum, on the first validation images
 
-    @property
-    def probabilities(self) -> np.ndarray:
-        """With the classes weighted as the metric weights them."""
-        return metrics.softmax(self.logits)
-
 
 def combined(trials: list[Trial], history: TrialHistory, context: PlanningContext) -> Choice:
     """Calibrate each member, give each family a say that falls with its average's error, and calibrate the whole."""
     stored = list(map(history.logits, trials))
-    count = min(map(len, stored))
-    labels, logits = context.data.labels[:count], np.array([own[:count] for own in stored], np.float64)
-    scales = np.array([metrics.inverse_temperature(own, labels, context.metric) for own in logits])
+    count, task = min(map(len, stored)), context.task
+    truth, logits = context.data.truth[:count], np.array([own[:count] for own in stored], np.float64)
+    scales = np.array([task.scale(own, truth) for own in logits])
     families, weights = np.array([trial.family for trial in trials]), np.zeros(len(trials))
-    least_error = max(0.01, 2 / _effective_images(labels, context.metric))  # that so few images may not show
+    least_error = max(0.01, 2 / task.effective_images(truth))  # that so few images may not show
     for family in set(families):
         # Its members' errors partly cancel, so each alone would undersell it.
         kin = families == family
-        merit = metrics.merit(np.tensordot(scales[kin], logits[kin], 1) / kin.sum(), labels, context.metric)
+        merit = task.merit(np.tensordot(scales[kin], logits[kin], 1) / kin.sum(), truth)
         weights[kin] = 1 / (1 - merit + least_error) ** 2 / kin.sum()
     scales *= weights / weights.sum()
     total = np.tensordot(scales, logits, 1)
-    overall = metrics.inverse_temperature(total, labels, context.metric)
+    overall = task.scale(total, truth)
     return Choice(trials, (overall * scales).tolist(), overall * total)
 
 
 def calibration_of(choice: Choice, context: PlanningContext) -> Calibration:
-    data = context.data
     balance = float(np.average([trial.recipe["balance"] for trial in choice.trials]))
-    counts = np.bincount(data.labels, minlength=data.problem.classes)
-    return calibrate(choice.logits, data.labels[: len(choice.logits)], counts, balance, context.metric)
+    return context.task.calibrate(choice.logits, context.data.truth, balance)
 
 
 def _losses(choice: Choice, context: PlanningContext, count: int | None = None) -> np.ndarray:
-    probabilities = choice.probabilities[:count]
-    return metrics.brier_losses(probabilities, context.data.labels[: len(probabilities)], context.metric)
+    logits = choice.logits[:count]
+    return context.task.losses(logits, context.data.truth[: len(logits)])
 
 
 def _loss_gap(first: Choice, second: Choice, context: PlanningContext) -> tuple[float, float]:
-    """How much higher the first's Brier loss is, and the standard error of that."""
+    """How much higher the first's loss is, and the standard error of that."""
     count = min(len(first.logits), len(second.logits))
     gaps = _losses(first, context, count) - _losses(second, context, count)
     return float(gaps.sum()), float(gaps.std() * np.sqrt(count))
@@ -66,14 +59,8 @@ def _loss_gap(first: Choice, second: Choice, context: PlanningContext) -> tuple[
 
 def _standard_error(trial: Trial, context: PlanningContext) -> float:
     """Of its merit. The best of several scores on few images is partly luck, and a cross-validated one less so."""
-    error, images = 1 - trial.merit, _effective_images(context.data.labels[: trial.result.scored_on], context.metric)
+    error, images = 1 - trial.merit, context.task.effective_images(context.data.truth[: trial.result.scored_on])
     return float(np.sqrt(np.clip(error * (1 - error), 0, 1) / images))
-
-
-def _effective_images(labels: np.ndarray, metric: str) -> float:
-    """Where classes count alike, the smallest decide."""
-    counts = np.unique(labels, return_counts=True)[1]
-    return max(len(labels), 1) if metric == "accuracy" or not len(labels) else len(counts) ** 2 / (1 / counts).sum()
 
 
 def choose(

@@ -25,6 +25,7 @@ from convsmith.spaces.networks import Candidate, FixedSpace, NetworkSpace
 from convsmith.spaces.pretrained import PretrainedSpace, strongest_start
 from convsmith.spaces.race import RaceSpace
 from convsmith.spaces.staged import ModernSpace
+from convsmith.tasks import Task, task_of
 
 _FREE_MACS_A_PIXEL = 1000  # below this, halving a network's work earns next to nothing
 
@@ -54,6 +55,10 @@ class PlanningContext:
         nominal = replace(measured.footprints, machine=Machine(), factors={})
         return measured if self.timed else Costs(Machine(), measured.cores, measured.test_images, nominal)
 
+    @cached_property
+    def task(self) -> Task:
+        return task_of(self.data.problem, self.metric)
+
     @property
     def footprints(self) -> Footprints:
         """On the real machine, which is where the limits hold."""
@@ -79,7 +84,7 @@ class PlanningContext:
 
     @cached_property
     def bounds(self) -> Bounds:
-        checks = (self.quick_enough, self.small_enough) if self.limited else ()
+        checks = (self.quick_enough, self.small_enough, True) if self.limited else ()
         return Bounds(self.data.problem, self.train_images, self.backbones, *checks)
 
     def space(self, custom: type[NetworkSpace] | None, screened: bool = False) -> Space[Candidate] | None:
@@ -141,7 +146,7 @@ class PlanningContext:
     def trial(self, stage: Stage, candidate: Candidate, fidelity: Fidelity, symmetries: Sequence[str] = ()) -> Trial:
         """Its recipe suits the fidelity's epochs."""
         _, params, macs = candidate.architecture.cost(self.data.problem.shape)
-        recipe = recipe_for(candidate, params, self.config, self.metric, self.train_images, fidelity.epochs, symmetries)
+        recipe = recipe_for(candidate, params, self.config, self.task, self.train_images, fidelity.epochs, symmetries)
         latency = round(1000 * self.latency(candidate.architecture), 4)
         described = str(candidate.architecture), recipe, fidelity, params, macs, latency
         family, int8 = family_of(candidate).name, self.needs_int8(candidate.architecture)
@@ -158,8 +163,9 @@ class PlanningContext:
         # Symmetry shows only in a network that has never seen mirrored images, its pretraining included.
         # Where there is none, a fine-tuned one at least shows classes that are each other's mirror images.
         only_pretrained = self.config.space == "pretrained" or bool(self.config.architecture)
+        family = FAMILIES[trial.family]
         check = (
-            plan.adapt and trial.stage == "find" and (only_pretrained or not FAMILIES[trial.family].has_seen_mirrors)
+            plan.adapt and trial.stage == "find" and (family.shows_symmetries or (only_pretrained and family.has_views))
         )
         complexity_penalty = plan.parsimony * math.log2(
             1 + trial.macs / (_FREE_MACS_A_PIXEL * self.data.problem.shape.area)

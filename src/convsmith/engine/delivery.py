@@ -47,7 +47,6 @@ class Delivery:
         rule, warnings = decided(choice, calibration, context, dataset)
         about = {
             "classes": dataset.classes,
-            "class_offsets": calibration.offsets.tolist(),
             **rule,
             "familiar": True,
             "merged_classes": context.config.merge,

@@ -87,7 +87,7 @@ class Exporter:
         """Puts an int8 copy in the file's place, unless that harms it more than it is worth."""
         context, copy = self.context, file.with_name("int8.onnx")
         small, noise = self._call("export", "folder:quantised_copy", data, file, copy, slowest.int8_method)
-        harm = metrics.harm_of_noise(noise, logits, context.data.labels[: len(logits)], context.metric)
+        harm = context.task.harm_of_noise(noise, logits, context.data.truth[: len(logits)])
         if self._meets_limits(exact):
             taken = self._meets_limits(small) and harm <= metrics.latency_price(small.latency, exact.latency, floor=0)
         elif not (taken := harm <= MOST_INT8_HARM):

@@ -1,6 +1,5 @@
 """Outer cross-validation: the whole search runs once without each fold, and its model answers for that fold."""
 
-import io
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,8 +14,8 @@ from convsmith.engine.choosing import calibration_of, choose
 from convsmith.engine.evaluation import decided, scores_of
 from convsmith.engine.rounds import Round
 from convsmith.engine.session import Session
-from convsmith.runtime.decision import Rule
-from convsmith.store import CROSS_VALIDATION, DATABASE, OUT_OF_FOLD, Store, write_atomically
+from convsmith.runtime.decision import rule_of
+from convsmith.store import CROSS_VALIDATION, DATABASE, OUT_OF_FOLD, Store, write_arrays
 from convsmith.workers.tasks import Task
 
 _ANSWERS = "answers.npz"
@@ -60,12 +59,10 @@ class CrossValidation:
             with np.load(folder / _ANSWERS) as arrays:
                 answers.append(dict(arrays))
         pooled = {name: np.concatenate([own[name] for own in answers]) for name in answers[0]}
-        pooled |= {"labels": self.dataset.labels[pooled["rows"]], "said": pooled["votes"].argmax(1)}
-        np.savez(buffer := io.BytesIO(), **pooled)  # type: ignore[arg-type]
-        write_atomically(store.folder / OUT_OF_FOLD, buffer.getvalue())
+        write_arrays(store.folder / OUT_OF_FOLD, labels=self.dataset.truth[pooled["rows"]], **pooled)
         flags = {"unsure": pooled["unsure"]} if config.target_accuracy else {}
-        given = pooled["rows"], pooled["probabilities"], pooled["votes"], flags
-        scores = scores_of(self.dataset, self.main.context.metric, config.normal, *given)
+        found = self.dataset.answered(pooled["rows"], pooled["probabilities"], pooled["votes"], flags)
+        scores = scores_of(self.main.context.task, self.dataset.classes, config.normal, found)
         store.set(**{CROSS_VALIDATION: scores | {"folds": config.folds}})
         shutil.rmtree(store.folder / "folds")
         self.main.dispatcher.listener.note("The model from all the data.")
@@ -87,7 +84,7 @@ class CrossValidation:
         context, dispatcher = session.context, session.dispatcher
         choice = choose(dispatcher.history, context)
         assert choice and context.shared
-        unseen = replace(data, rows=rows, labels=np.zeros_like(rows), folds=np.ones_like(rows))
+        unseen = replace(data, rows=rows, labels=np.zeros_like(rows), targets=None, folds=np.ones_like(rows))
         threads, futures, logits = max(context.most_threads // len(choice.trials), 1), [], 0.0
         for trial in choice.trials:
             arguments = unseen, trial, store.trial_file(trial.id, "weights").read_bytes(), context.shared.of(trial)
@@ -98,12 +95,11 @@ class CrossValidation:
             logits += scale * own
             context.shared.add(trial, features)
         calibration = calibration_of(choice, context)
-        rule = Rule.of({"classes": dataset.classes} | decided(choice, calibration, context, dataset)[0])
-        probabilities = calibration.probabilities(np.asarray(logits))
+        rule = rule_of({"classes": dataset.classes} | decided(choice, calibration, context, dataset)[0])
+        probabilities = calibration.outputs(np.asarray(logits))
         answers = {
             "probabilities": probabilities,
             "votes": rule.votes(probabilities),
             "unsure": rule.unsure(probabilities),
         }
-        np.savez(buffer := io.BytesIO(), rows=rows, **answers)  # type: ignore[arg-type]
-        write_atomically(store.folder / _ANSWERS, buffer.getvalue())
+        write_arrays(store.folder / _ANSWERS, rows=rows, **answers)

@@ -27,14 +27,6 @@ class Observation:
     scored_on: int
 
 
-def guessing_error(counts: np.ndarray, metric: str, smooth: bool = True) -> float:
-    """One less the merit of a model that ignores the images."""
-    weights = counts if metric == "accuracy" else counts > 0
-    shares = weights / weights.sum()
-    error = 0.5 if metric == "auc" else 1 - shares.max()
-    return max(float((error + (1 - shares @ shares) / 2) / 2 if smooth else error), 1e-3)
-
-
 def log_odds(error: float, scored_on: int, ceiling: float) -> tuple[float, float]:
     """With its sampling variance. Half an image either way keeps a flawless or a useless score finite."""
     count = max(scored_on, 1) * ceiling

@@ -6,13 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 
-import numpy as np
-
 from convsmith.core.architecture import Architecture
 from convsmith.core.config import Config
 from convsmith.core.errors import InputError, suggestion
 from convsmith.core.work import Machine, Problem, TrainingData
-from convsmith.data.audit import IMBALANCE
 from convsmith.data.dataset import Dataset
 from convsmith.data.splits import TEST
 from convsmith.engine.backbones import BackboneSupply
@@ -32,6 +29,7 @@ from convsmith.engine.sharing import SharedFeatures
 from convsmith.engine.timing import LATENCY_FACTORS
 from convsmith.runtime import CORES
 from convsmith.store import EARLIER, Store
+from convsmith.tasks import task_named
 
 
 @contextmanager
@@ -60,9 +58,7 @@ def opened(
         _check_architecture(config, data.problem)
         if resources.machine().device != store.get("machine", {}).get("device"):
             store.set(machine=vars(resources.machine()))
-        counts = np.bincount(data.labels)
-        lopsided = counts.max() >= IMBALANCE * counts[counts > 0].min()
-        store.set(metric=config.metric or ("balanced_accuracy" if lopsided else "accuracy"))
+        store.set(metric=config.metric or task_named(dataset.task).default_metric(data.truth))
         costs = Costs(
             machine := Machine(**store.get("machine")),
             CORES,
@@ -107,5 +103,10 @@ def _check_architecture(config: Config, problem: Problem) -> None:
     if config.architecture:
         architecture = Architecture.parse(config.architecture)
         architecture.check(problem.shape, problem.classes)
+        if (layer := architecture.volume) and (layer.rows, layer.columns) != problem.grid:
+            grid = (
+                f"these volumes' slices lie in {problem.grid} rows and columns" if problem.grid else "these are images"
+            )
+            raise InputError(f"{layer} doesn't fit: {grid}")
         if len(architecture.members) > 1:
             raise InputError("train takes one network: give one member of the Ensemble")

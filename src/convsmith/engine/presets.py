@@ -9,6 +9,7 @@ from convsmith.engine.parameters import FIXED_SHARE, fixed_share
 from convsmith.spaces import ONLY_BACKBONES, SPACE_NAMES, WITH_BACKBONES
 from convsmith.spaces.tuning import check_ranges
 from convsmith.strategies import STRATEGIES
+from convsmith.tasks import Classification, task_named
 
 CUSTOM = "custom:"  # leads the name of a space or strategy that was passed as a class
 
@@ -102,6 +103,13 @@ def configure(options: Mapping[str, Any]) -> Config:
     if values.get("folds"):  # every image is held out once anyway
         values.setdefault("test_fraction", 0)
     config = checked(Config, values)
+    task = task_named(config.task)
+    if config.metric and config.metric not in task.metrics:
+        if options.get("metric"):
+            raise InputError(f"--metric {config.metric} is none of {task.name}'s: {', '.join(task.metrics)}")
+        config = config.model_copy(update={"metric": None})  # a preset's
+    if task is not Classification and (config.normal is not None or config.target_accuracy):
+        raise InputError(f"--normal and --target-accuracy are for classification, and not for --task {task.name}")
     if config.sensitivity and config.normal is None:
         raise InputError("--sensitivity needs --normal: the class that other images must not be taken for")
     for option, value, known in (("space", config.space, SPACE_NAMES), ("strategy", config.strategy, STRATEGIES)):

@@ -7,15 +7,14 @@ from convsmith.core.config import Config
 from convsmith.core.recipe import SYMMETRIES, Recipe
 from convsmith.families import family_of
 from convsmith.spaces.networks import Candidate
-
-BALANCE = {"accuracy": 0.0, "f1": 0.5, "balanced_accuracy": 1.0, "auc": 0.5}
+from convsmith.tasks import Task
 
 
 def recipe_for(
     candidate: Candidate,
     params: int,
     config: Config,
-    metric: str,
+    task: Task,
     images: int,
     epochs: float,
     symmetries: Sequence[str],
@@ -23,6 +22,6 @@ def recipe_for(
     """Later ones win: the family's, what the data allows, the user's settings, and what the search decided."""
     values = family_of(candidate).recipe(candidate, config, params, images, epochs)
     if config.plan.adapt:
-        values |= {"balance": BALANCE[metric], **{name: name in symmetries for name in SYMMETRIES}}
+        values |= {"balance": task.balance, **{name: name in symmetries for name in SYMMETRIES}}
     values |= config.recipe.model_dump(exclude_unset=True) | dict(candidate.recipe)
     return Recipe(**values).model_dump(mode="json")

@@ -25,7 +25,7 @@ class SharedFeatures:
             return
         if old := self._by_network.pop(_key(trial.architecture), None):
             fresh = ~np.isin(new.rows, old.rows)
-            new = ImageFeatures(*(np.concatenate([had, more[fresh]]) for had, more in zip(old, new, strict=True)))
+            new = ImageFeatures(np.r_[old.rows, new.rows[fresh]], np.r_[old.features, new.features[fresh]])
         self._by_network[_key(trial.architecture)] = new
         while sum(own.features.nbytes for own in self._by_network.values()) > _MOST_BYTES:
             del self._by_network[next(iter(self._by_network))]

@@ -10,7 +10,7 @@ from convsmith.core.trial import Stage, Trial
 from convsmith.data.splits import FOLDS
 from convsmith.engine.context import PlanningContext, candidate_of
 from convsmith.engine.footprints import kind_of
-from convsmith.engine.forecast import Forecast, Observation, guessing_error
+from convsmith.engine.forecast import Forecast, Observation
 from convsmith.engine.history import TrialHistory
 from convsmith.engine.jobs import features_of
 from convsmith.engine.parameters import FINALISTS
@@ -72,7 +72,7 @@ class Standings:
             )
             for trial in self.trials
         ]
-        ceiling = guessing_error(np.bincount(context.data.labels), context.metric, context.config.plan.smooth_score)
+        ceiling = context.task.guessing_error(context.data.truth, context.config.plan.smooth_score)
         return Forecast(observations, ceiling)
 
     def percent(self, log_error: float) -> str:

@@ -1,12 +1,10 @@
 """Rank the training and validation images by how likely their labels are to be wrong."""
 
-import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 
-from convsmith import metrics
 from convsmith.core.trial import Fidelity, Trial
 from convsmith.engine.context import PlanningContext, candidate_of
 from convsmith.engine.dispatch import Dispatcher
@@ -14,7 +12,7 @@ from convsmith.engine.jobs import Job
 from convsmith.engine.parameters import SUSPECTS_SHARE
 from convsmith.engine.sharing import shares_features
 from convsmith.spaces.networks import Candidate
-from convsmith.store import SUSPECTS, write_atomically
+from convsmith.store import SUSPECTS, write_arrays
 from convsmith.workers.tasks import Task, TaskError
 
 _UNTIMED_SECONDS = 300.0
@@ -49,7 +47,7 @@ def ranking_suspects(context: PlanningContext, dispatcher: Dispatcher, members: 
 
     source = min(trials, key=fault)
     weights = history.store.trial_file(source.id, "weights").read_bytes()
-    arguments = context.data, source, weights, known.get(source.id), seconds
+    arguments = context.data, context.task, source, weights, known.get(source.id), seconds
     ranking = dispatcher.worker_pool.submit(
         Task("convsmith.training.held_out:cross_validated", arguments, 60 + seconds)
     )
@@ -60,18 +58,8 @@ def ranking_suspects(context: PlanningContext, dispatcher: Dispatcher, members: 
         dispatcher.listener.note(f"Going on without suspects.csv: {error}")
 
 
-def suspicion(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each image the likeliest other class, and by how much it leads the label: from 0 to 1, with a tie at 0.5."""
-    probabilities = metrics.softmax(metrics.inverse_temperature(logits, labels) * logits.astype(np.float64))
-    own = probabilities[np.arange(len(labels)), labels]
-    probabilities[np.arange(len(labels)), labels] = -1
-    return probabilities.argmax(1), (1 + probabilities.max(1) - own) / 2
-
-
 def _store(context: PlanningContext, dispatcher: Dispatcher, indices: np.ndarray, logits: np.ndarray) -> None:
-    suggested, scores = suspicion(logits, context.data.labels[indices])
+    suggested, scores = context.task.suspicion(logits, context.data.truth[indices])
     order = (-scores).argsort(kind="stable")
-    np.savez(
-        buffer := io.BytesIO(), rows=context.data.rows[indices][order], suggested=suggested[order], scores=scores[order]
-    )
-    write_atomically(dispatcher.history.store.folder / SUSPECTS, buffer.getvalue())
+    found = {"rows": context.data.rows[indices][order], "suggested": suggested[order], "scores": scores[order]}
+    write_arrays(dispatcher.history.store.folder / SUSPECTS, **found)

@@ -76,7 +76,9 @@ def worth_distilling(context: PlanningContext, dispatcher: Dispatcher, student: 
         except TaskError as error:
             dispatcher.listener.note(f"Going on without a teacher: {error}")
             return False
-        write_arrays(store.folder / TEACHER_FEATURES, teacher.indices, teacher.features, teacher.axes, teacher.architecture)
+        write_arrays(
+            store.folder / TEACHER_FEATURES, teacher.indices, teacher.features, teacher.axes, teacher.architecture
+        )
         if teacher.weights:
             write_atomically(store.folder / TEACHER_WEIGHTS, teacher.weights)
         about = {"architecture": trial.architecture, "score": result.score, "merit": result.merit}

@@ -7,7 +7,8 @@ import numpy as np
 
 from convsmith import metrics
 from convsmith.core.config import Config
-from convsmith.runtime.decision import UNSURE, Rule
+from convsmith.runtime.decision import UNSURE, ClassRule, Rule
+from convsmith.tasks.base import Answered
 
 RISK = 0.1  # that a promised target is missed on new images
 _RESAMPLES = 400
@@ -67,7 +68,9 @@ def decide(
 ) -> tuple[dict[str, Any], list[str]]:
     """From held-out predictions: the `decision` of model.json, and a warning for each target that can't be promised."""
     decision: dict[str, Any] = {}
-    warnings = []
+    warnings: list[str] = []
+    if not isinstance(rule, ClassRule):
+        return decision, warnings
     if config.normal is not None:
         normal = classes.index(config.normal)
         above, others = 0.0, labels != normal
@@ -94,16 +97,9 @@ def decide(
     return decision, warnings
 
 
-def with_rates(
-    scores: dict[str, Any],
-    classes: list[str],
-    normal: str | None,
-    said: np.ndarray,
-    labels: np.ndarray,
-    clusters: np.ndarray,
-    flags: dict[str, np.ndarray],
-) -> dict[str, Any]:
-    """The scores, and each rate of the decision with its interval. `flags` has, for each flag, which images got it."""
+def with_rates(scores: dict[str, Any], classes: list[str], normal: str | None, found: Answered) -> dict[str, Any]:
+    """The scores, and each rate of the decision and the flags with its interval."""
+    said, labels, clusters, flags = found.votes.argmax(1), found.truth, found.clusters, found.flags
     parts = {name: (flagged, np.ones(len(labels), bool)) for name, flagged in flags.items()}
     if normal in classes:
         passed, sound = said == classes.index(normal), labels == classes.index(normal)

@@ -23,6 +23,7 @@ from convsmith.modules.network import Network, trained_network
 from convsmith.modules.predictor import Predictor
 from convsmith.modules.subnetwork import SubnetworkBackbone
 from convsmith.runtime import standalone
+from convsmith.runtime.decision import rule_of
 from convsmith.runtime.heat import HEADS
 from convsmith.runtime.model import TOLERANCE, open_session
 
@@ -65,8 +66,9 @@ def write_model(data: TrainingData, members: list[Member], about: dict[str, Any]
     write_onnx(tapped, sample[:1], folder / "model.onnx")
     del predictor, tapped
     session, expected = open_session(folder / "model.onnx", threads=1), outputs[0].numpy()
-    if not (gap := np.abs(session.run(None, {"images": sample})[0][-len(expected) :] - expected).max()) <= TOLERANCE:
-        raise RuntimeError(f"the ONNX file's probabilities differ from PyTorch's by {gap:.2g}")
+    gap = np.abs(session.run(None, {"images": sample})[0][-len(expected) :] - expected).max()
+    if not gap <= TOLERANCE * rule_of(about).unit:
+        raise RuntimeError(f"the ONNX file's outputs differ from PyTorch's by {gap:.2g}")
     return Footprint(time_sessions([session], problem)[0], (folder / "model.onnx").stat().st_size)
 
 
@@ -75,10 +77,11 @@ def quantised_copy(data: TrainingData, source: Path, target: Path, method: str) 
     pixels = np.load(data.path, mmap_mode="r")
     quantise(source, target, pixels[data.rows[data.folds > 0][:_CALIBRATION_IMAGES]], method)
     sessions, noise = [open_session(path, runtime.CORES) for path in (source, target)], []
+    rule = rule_of(json.loads(source.with_name("model.json").read_text("utf-8")))
     end = time.monotonic() + _COMPARING_SECONDS
     for row in data.rows[data.folds == 0][:_MOST_COMPARED]:
         image = {"images": pixels[row][None].astype(np.float32)}
-        before, after = (np.log(session.run(None, image)[0][0].clip(1e-30)) for session in sessions)
+        before, after = (rule.logits(session.run(None, image)[0][0]) for session in sessions)
         noise.append(after - before)
         if len(noise) >= _FEWEST_COMPARED and time.monotonic() > end:
             break

@@ -60,7 +60,8 @@ def write_onnx(predictor: Tapped, example: np.ndarray, path: Path) -> None:
     _shorten_names(graph)
     del graph.outputs[1:]
     _forget_shapes(graph)
-    graph.outputs[0].shape = ir.Shape(["batch", predictor.predictor.offsets.numel()])
+    link = predictor.predictor.link
+    graph.outputs[0].name, graph.outputs[0].shape = link.output_name, ir.Shape(["batch", link.columns])
     model.ir_version = _IR_VERSION
     ir.save(model, path)
 

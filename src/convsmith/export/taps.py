@@ -30,6 +30,8 @@ class Tapped(nn.Module):
             assert isinstance(network, Network)
             if len(network.layers) > 1:  # or its features would be the image
                 self.tapped[features_name(place)] = network.layers[-1]
+            if network.early:
+                self.tapped[features_name(place, early=True)] = network.layers[network.early]
             self.tapped |= {f"map{place}.{count}": pooling for count, pooling in enumerate(_poolings(network))}
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:

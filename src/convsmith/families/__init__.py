@@ -6,11 +6,12 @@ from convsmith.families.local import Attended
 from convsmith.families.pretrained import FineTuned, Frozen
 from convsmith.families.scratch import Scratch
 from convsmith.families.subnetworks import Healed, Inherited
+from convsmith.families.volumes import Volumetric
 from convsmith.spaces.networks import Candidate
 
 SCREENED = Inherited()  # its find trials are so quick that they have a search of their own, and leave no weights
 FAMILIES: dict[str, Family] = {
-    family.name: family for family in (Scratch(), Frozen(), FineTuned(), Attended(), SCREENED, Healed())
+    family.name: family for family in (Scratch(), Volumetric(), Frozen(), FineTuned(), Attended(), SCREENED, Healed())
 }
 
 

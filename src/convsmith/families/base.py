@@ -31,10 +31,7 @@ class Bounds:
     backbones: Sequence[str] = ()
     quick_enough: Check = bool
     small_enough: Check = bool
-
-    @property
-    def limited(self) -> bool:
-        return self.small_enough is not bool
+    limited: bool = False  # by the user
 
     def valid(self, architecture: Architecture) -> bool:
         return architecture.takes(self.problem.shape)
@@ -53,7 +50,7 @@ class Family(ABC):
     useful_repeats = 1.0  # the repeats of an image after which most of that gain is had
     carries_weights = False  # a new design can start from another's weights
     has_views = True  # its predictions can be averaged over mirrored images
-    has_seen_mirrors = False  # in pretraining, which hides whether the classes are symmetric
+    shows_symmetries = True  # by its answers for mirrored images. Having seen those in pretraining hides them.
 
     def claims(self, candidate: Candidate) -> bool:
         return builtin_family(candidate.architecture, dict(candidate.recipe).get("unfreeze", 1.0)) == self.name

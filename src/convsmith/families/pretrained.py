@@ -28,7 +28,7 @@ def _cut(layer: Pretrained, name: str, depth: int) -> Pretrained:
 
 class OnBackbone(Family):
     origin = "pretrained"
-    has_seen_mirrors = True
+    shows_symmetries = False
     passes: float  # what learning from an image costs, in forward passes
 
     def space(self, bounds: Bounds) -> NetworkSpace | None:

@@ -25,7 +25,7 @@ class Scratch(Family):
     useful_repeats = 30.0
     carries_weights = True
 
-    def space(self, bounds: Bounds) -> NetworkSpace:
+    def space(self, bounds: Bounds) -> NetworkSpace | None:
         return ModernSpace(bounds.problem)
 
     def ladder(self, found: Candidate, bounds: Bounds) -> list[Candidate]:

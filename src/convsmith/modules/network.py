@@ -13,6 +13,7 @@ from convsmith.modules.basic import Apply, Linear, Resizing, SameConv, Whitening
 from convsmith.modules.local import LocalBackbone
 from convsmith.modules.pooling import Pooling
 from convsmith.modules.subnetwork import SubnetworkBackbone
+from convsmith.modules.volume import VolumeNetwork
 
 
 class Network(nn.Module):
@@ -24,7 +25,10 @@ class Network(nn.Module):
         leading = int(isinstance(architecture.layers[0], L.Resize))
         self.resize = self._chain(architecture.layers[:leading], problem.shape)
         self.shape = architecture.input_shape(problem.shape)
-        self.layers = self._chain(architecture.layers[leading:], self.shape)
+        self.layers = self._chain(chain := architecture.layers[leading:], self.shape)
+        # How many of the layers make the first learned map, in a network from scratch.
+        learned = (count for count, layer in enumerate(chain[:-2], 1) if isinstance(layer, L.Conv))
+        self.early = 0 if architecture.backbone or architecture.volume else next(learned, 0)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.classify(self.resize(images))
@@ -78,6 +82,8 @@ class Network(nn.Module):
             case L.Densely(branches):
                 inputs = [L.Densely(branches[:count]).cost(shape).shape for count in range(len(branches))]
                 return blocks.Densely(map(self._chain, branches, inputs))
+            case L.Volume():
+                return VolumeNetwork(layer, shape)
             case L.Recurrent((body,), times):
                 return blocks.Recurrent([self._chain(body, shape) for _ in range(times)])
         raise ValueError(f"{layer} can't stand inside a network")

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from convsmith.core.work import Problem
 from convsmith.modules.basic import per_channel, sides_of
+from convsmith.modules.links import link_for
 from convsmith.modules.network import Network
 
 
@@ -41,15 +42,12 @@ def averaged(network: Network, images: Tensor, views: Sequence[Sequence[int]]) -
 
 
 class Predictor(nn.Module):
-    """Takes float32 NHWC images at the model's size, with their levels as decoded. Returns probabilities."""
-
-    offsets: Tensor
+    """Takes float32 NHWC images at the model's size, with their levels as decoded. Returns the model's outputs."""
 
     def __init__(self, problem: Problem, networks: Sequence[Network], about: Mapping[str, Any]) -> None:
         """`about` is the content of model.json."""
         super().__init__()
-        offsets = torch.tensor(about.get("class_offsets", [0.0] * problem.classes))
-        self.register_buffer("offsets", offsets, persistent=False)
+        self.link = link_for(about, problem.classes)
         self.standardise = Standardise(problem)
         self.networks = nn.ModuleList(networks)
         self._members = list(zip(networks, about["members"], strict=True))
@@ -61,4 +59,4 @@ class Predictor(nn.Module):
             about["scale"] * averaged(network, self.standardise(network.resize(planes)), about["views"])
             for network, about in self._members
         ]
-        return sum(logits, self.offsets).softmax(1)
+        return self.link(sum(logits[1:], logits[0]))  # type: ignore[no-any-return]

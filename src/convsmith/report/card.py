@@ -73,7 +73,7 @@ def write_card(store: Store, folder: Path, best: dict[str, Any]) -> None:
     title, scores = wording.held_out(best)
     pages = Environment(loader=PackageLoader("convsmith.report", "."), undefined=StrictUndefined, trim_blocks=True)
     pages.filters |= {"text": _as_text, "percent": wording.percent, "interval": wording.interval}
-    train_images = sum(audit["splits"]["train"].values())
+    train_images = wording.split_sizes(audit)["train"]
     card = pages.get_template("card.md").render(
         about=about,
         best=best,

@@ -3,6 +3,7 @@
 import io
 import warnings
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import matplotlib
@@ -12,9 +13,12 @@ from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 
 from convsmith import metrics
+from convsmith.tasks.multilabel import ranked
+from convsmith.tasks.regression import grades_in
 
 INK = "#24466e"
 NAMED_CLASSES = 20
+_MOST_CURVES = 100
 _MOST_VECTOR_DOTS = 3000  # each adds to the page's size
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -47,7 +51,8 @@ def short(name: str) -> str:
     return printable if len(printable) <= 12 else printable[:11] + "…"
 
 
-def confusion(axes: Axes, said: np.ndarray, labels: np.ndarray, classes: list[str]) -> None:
+def confusion(axes: Axes, votes: np.ndarray, labels: np.ndarray, classes: list[str]) -> None:
+    said = votes.argmax(1)
     count = len(classes)
     cells = min(count, 500)  # with more classes, neighbours share a cell
     matrix = np.zeros((cells, cells), int)
@@ -72,8 +77,10 @@ def confusion(axes: Axes, said: np.ndarray, labels: np.ndarray, classes: list[st
 
 
 def _roc_curves(probabilities: np.ndarray, labels: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    for k in np.unique(labels)[-1 if probabilities.shape[1] == 2 else 0 :]:
-        if not (members := labels == k).all():
+    """`labels` are classes, or a row of flags for each image."""
+    two_classes = labels.ndim == 1 and probabilities.shape[1] == 2
+    for k in range(two_classes, probabilities.shape[1]):
+        if 0 < (members := labels == k if labels.ndim == 1 else labels[:, k]).sum() < len(labels):
             thresholds = np.append(
                 np.unique(np.quantile(probabilities[members, k], np.linspace(0, 1, 100), method="lower")), 2
             )
@@ -85,17 +92,78 @@ def _roc_curves(probabilities: np.ndarray, labels: np.ndarray) -> Iterator[tuple
 
 
 def roc(axes: Axes, probabilities: np.ndarray, labels: np.ndarray, classes: list[str]) -> None:
-    curves = list(_roc_curves(probabilities, labels))[:100]
+    axes.plot([0, 1], [0, 1], ":", color="grey")
+    axes.set(xlabel="false positive rate", ylabel="true positive rate")
+    _for_each_class(axes, list(islice(_roc_curves(probabilities, labels), _MOST_CURVES)), classes, "lower right")
+
+
+def precision_recall(axes: Axes, probabilities: np.ndarray, truth: np.ndarray, classes: list[str]) -> None:
+    curves = []
+    for k in np.flatnonzero(truth.any(0))[:_MOST_CURVES]:
+        (hits,), (false,) = ranked(probabilities[:, k], truth[:, k], np.ones((1, len(truth))))
+        rises = np.flatnonzero(np.diff(hits, prepend=0))
+        rises = rises[:: -1 - len(rises) // 100][::-1]
+        curves.append((k, hits[rises] / hits[-1], (hits / (hits + false))[rises]))
+    axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1.02), ylim=(0, 1.02))
+    _for_each_class(axes, curves, classes, "lower left")
+
+
+def _for_each_class(
+    axes: Axes, curves: list[tuple[int, np.ndarray, np.ndarray]], classes: list[str], corner: Any
+) -> None:
     few = len(curves) <= 10
     colour, alpha = (None, 1.0) if few else (INK, 0.2)
     lines = [axes.plot(x, y, drawstyle="steps-pre", color=colour, alpha=alpha)[0] for _, x, y in curves]
-    axes.plot([0, 1], [0, 1], ":", color="grey")
-    axes.set(xlabel="false positive rate", ylabel="true positive rate")
     if few:
-        axes.legend(lines, [short(classes[k]) for k, _, _ in curves], loc="lower right", fontsize=7)
+        axes.legend(lines, [short(classes[k]) for k, _, _ in curves], loc=corner, fontsize=7)
 
 
 def calibration(axes: Axes, probabilities: np.ndarray, labels: np.ndarray, _: list[str]) -> None:
     axes.plot([0, 1], [0, 1], ":", color="grey")
     axes.plot(*metrics.calibration_bins(probabilities, labels).T[:2], "o-", color=INK)
     axes.set(xlabel="confidence (bins of equal count)", ylabel="share correct")
+
+
+def label_calibration(axes: Axes, probabilities: np.ndarray, truth: np.ndarray, _: list[str]) -> None:
+    bins = np.minimum(10 * probabilities.ravel(), 9).astype(int)
+    counts = np.bincount(bins)
+    means = (np.bincount(bins, own.ravel())[counts >= 5] / counts[counts >= 5] for own in (probabilities, truth))
+    axes.plot([0, 1], [0, 1], ":", color="grey")
+    axes.plot(*means, "o-", color=INK)
+    axes.set(xlabel="probability, over all labels", ylabel="share of images that have the label")
+
+
+def predicted_values(axes: Axes, outputs: np.ndarray, truth: np.ndarray, _: list[str]) -> None:
+    grades = grades_in(truth)
+    spread = 0 if grades is None else 0.2 * np.diff(grades).min()  # or the dots would hide each other
+    dots(axes, truth + np.random.default_rng(0).uniform(-spread, spread, len(truth)), outputs[:, 0], "#8fa3bd")
+    axes.plot(*[[truth.min(), truth.max()]] * 2, ":", color="grey")
+    axes.set(xlabel="true value", ylabel="predicted value")
+
+
+def prediction_intervals(axes: Axes, outputs: np.ndarray, truth: np.ndarray, _: list[str]) -> None:
+    order = np.lexsort(outputs.T[::-1])[:: 1 + len(truth) // 1000]
+    (value, low, high), places = outputs[order].T, np.arange(len(order))
+    axes.fill_between(places, low, high, color="#bfe3cf", linewidth=0)
+    axes.plot(places, value, color="#1f7a5c")
+    dots(axes, places, truth[order], INK)
+    axes.set(xlabel="images, by their predicted value", ylabel="value", xticks=[])
+
+
+# For each task: its plots by name, with their captions. All but the first take the outputs, and not the votes.
+PLOTS: dict[str, dict[str, tuple[Callable[..., None], str]]] = {
+    "classification": {
+        "confusion": (confusion, "Confusion matrix, shaded by the share of each true class."),
+        "roc": (roc, "ROC curves, each class against the rest."),
+        "calibration": (calibration, "Calibration. On the diagonal, confidence is the chance of being right."),
+    },
+    "multilabel": {
+        "precision_recall": (precision_recall, "Precision against recall, for each label."),
+        "roc": (roc, "ROC curves, for each label."),
+        "calibration": (label_calibration, "Calibration. On the diagonal, a probability is the chance of the label."),
+    },
+    "regression": {
+        "predicted": (predicted_values, "Predicted against true values. On the diagonal, they agree."),
+        "intervals": (prediction_intervals, "The 90% prediction intervals, with the true values as dots."),
+    },
+}

@@ -69,20 +69,23 @@ def _model_parts(store: Store, shown: dict[str, Any], evidence: Evidence | None,
     if curves := [trial for trial in members if trial.result.curve]:
         plots["curves"] = (search_figures.learning_curves, curves)
     with np.load(store.folder / (OUT_OF_FOLD if by_folds else PREDICTIONS)) as saved:
-        rows, probabilities, labels = saved["rows"], saved["probabilities"], saved["labels"]
-        said = saved["said"] if "said" in saved else probabilities.argmax(1)
-    plots["confusion"] = (figures.confusion, said, labels, shown["classes"])
-    for draw in (figures.roc, figures.calibration):
-        plots[draw.__name__] = (draw, probabilities, labels, shown["classes"])
+        rows, outputs, truth = saved["rows"], saved["probabilities"], saved["labels"]
+        votes = saved["votes"] if "votes" in saved else outputs
+        votes = saved["said"][:, None] == np.arange(outputs.shape[1]) if "said" in saved else votes  # as once stored
+    own_plots = figures.PLOTS[scores.get("task", "classification")]
+    for place, (name, (draw, _)) in enumerate(own_plots.items()):
+        plots[name] = (draw, outputs if place else votes, truth, shown["classes"])
     classes, confusions = list(scores["per_class"].items()), []
     if len(shown["classes"]) > figures.NAMED_CLASSES:  # the matrix has no room for names
         classes.sort(key=lambda item: (item[1]["recall"] is None, item[1]["recall"] or 0))
-        confusions = analysis.commonest_confusions(said, labels, shown["classes"])
+        confusions = (
+            analysis.commonest_confusions(votes.argmax(1), truth, shown["classes"]) if "confusion" in plots else []
+        )
     store.own_backbones()
     shape = Shape(*(store.get("audit")["input"][key] for key in Shape._fields))
     images: dict[str, Any] = {"explained": [], "mistakes": [], "suspects": []}
     if evidence:
-        images = evidence.answers(rows, probabilities, said, best["latency_ms"]) | {"suspects": evidence.suspects()}
+        images = evidence.answers(rows, outputs, votes, best["latency_ms"]) | {"suspects": evidence.suspects()}
     layout = json.loads(file.read_text("utf-8")) if (file := store.folder / "model/model.json").exists() else {}
     return images | {
         "input": layout.get("preprocessing") or store.get("audit")["input"],
@@ -91,7 +94,10 @@ def _model_parts(store: Store, shown: dict[str, Any], evidence: Evidence | None,
         "scores": scores,
         "headline": wording.headline(scores),
         "caveats": wording.caveats(scores) + best.get("caveats", []) + wording.advice(best),
-        "classes": classes,
+        "captions": {name: caption for name, (_, caption) in own_plots.items()},
+        "metrics": {key: name for key, name in wording.METRIC_NAMES.items() if key in scores},
+        "classes": wording.class_table({"per_class": dict(classes)}, intervals=True),
+        "by_recall": len(classes) > figures.NAMED_CLASSES,
         "confusions": confusions,
         "networks": [(t, analysis.drawing(Architecture.parse(t.architecture).layers, shape)) for t in members],
     }
@@ -108,7 +114,7 @@ def _was_made_private(store: Store) -> bool:
 def write_report(store: Store, status: str | None = None) -> Path:
     shown, config = overview(store, status), store.get("config")
     private = store.get("private", config["private"]) or _was_made_private(store)
-    metric = wording.METRIC_NAMES.get(shown["metric"], "score")
+    metric = wording.METRIC_NAMES.get(wording.trial_metric(shown["metric"]) or "", "score")
     plots: Plots = {}
     (evidence := Evidence(store)).write_tables()
     parts = _search_parts(shown, store.get(LEARNED, {}), metric, plots)
@@ -122,7 +128,9 @@ def write_report(store: Store, status: str | None = None) -> Path:
 
     pages = Environment(loader=PackageLoader("convsmith.report", "."), autoescape=True, undefined=StrictUndefined)
     filters = "percent", "interval", "short_count", "duration", "megabytes", "file_size", "footprint_cells"
-    pages.filters |= {name: getattr(wording, name) for name in (*filters, "counted", "score_text")}
+    pages.filters |= {
+        name: getattr(wording, name) for name in (*filters, "counted", "score_text", "what_is_predicted", "split_sizes")
+    }
     command, settings = repeat_command(config, store.get("data"), private)
     page = pages.get_template("page.html").render(
         parts,
@@ -133,6 +141,7 @@ def write_report(store: Store, status: str | None = None) -> Path:
         private=private,
         why_not_top=wording.WHY_NOT_TOP,
         metric=metric,
+        trial_metric=wording.trial_metric(shown["metric"]),
         figures={name: data_url("image/svg+xml", picture.encode()) for name, picture in pictures.items()},
         command=command,
         settings=settings,

@@ -25,6 +25,7 @@ _FLAGS = (
     "device",
 )
 _DATA_FLAGS: tuple[str, ...] = (
+    "task",
     "test",
     "test_fraction",
     "group_pattern",
@@ -60,6 +61,7 @@ def repeat_command(config: dict[str, Any], data: str | None, private: bool) -> t
         f"--{key.replace('_', '-')} {shown(key, changed.pop(key))}" for key in _FLAGS + _DATA_FLAGS if key in changed
     ]
     words += [f"--no-{name}" for name in ("pretrained", "int8") if not changed.pop(name, True)]
+    words += ["--volumes" if changed.pop("volumes") else "--no-volumes"] if "volumes" in changed else []
     words += ["--private"] * changed.pop("private", False)
     words += [f"--backbone {shlex.quote(_without_folders(name))}" for name in changed.pop("backbone", ())]
     lines = []

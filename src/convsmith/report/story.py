@@ -5,7 +5,7 @@ from typing import Any
 
 from convsmith.core.trial import Trial
 from convsmith.families import is_screened
-from convsmith.report.wording import duration, score_text
+from convsmith.report.wording import duration, score_text, trial_metric
 
 
 def _stage(trial: Trial) -> str:
@@ -21,6 +21,7 @@ def story(trials: list[Trial], stage_ends: list[dict[str, Any]], metric: str | N
         line = f"{end['stage'].capitalize()}: {kinds or 'no trials'}."
         if scored := [trial for trial in own if trial.scored]:
             best = max(scored, key=lambda trial: trial.merit)
-            line += f" The best was trial {best.id} ({best.family}), at {score_text(best.result.score, metric)}."
+            score = score_text(best.result.score, trial_metric(metric))
+            line += f" The best was trial {best.id} ({best.family}), at {score}."
         lines.append(f"{line} It ended at {duration(end['at'])}, because {end['reason']}.")
     return lines

@@ -17,12 +17,3 @@ def write_csv(file: TextIO, rows: Iterable[Iterable[Any]]) -> None:
 def csv_file(rows: Iterable[Iterable[Any]]) -> bytes:
     write_csv(text := io.StringIO(), rows)
     return text.getvalue().encode(errors="backslashreplace")
-
-
-def prediction_columns(classes: list[str]) -> list[str]:
-    return ["id", "label", "confidence", *(f"p_{name}" for name in classes), "flag"]
-
-
-def prediction_row(name: str, classes: list[str], probabilities: Any, said: int, flag: str) -> list[Any]:
-    odds = [round(value, 6) for value in probabilities.tolist()]
-    return [name, classes[said], odds[said], *odds, flag]

@@ -12,8 +12,66 @@ def percent(share: float | None) -> str:
     return "-" if share is None else f"{100 * share:.1f}%"
 
 
+METRIC_NAMES = {
+    "accuracy": "accuracy",
+    "balanced_accuracy": "balanced accuracy",
+    "mean_average_precision": "mean average precision",
+    "f1": "macro F1",
+    "auc": "AUC",
+    "exact_match": "exact match",
+    "mae": "MAE",
+    "rmse": "RMSE",
+    "r2": "R²",
+    "kappa": "quadratic kappa",
+}
+ERRORS = ("mae", "rmse")  # in the labels' unit, and lower is better
+_GUESSES = {
+    "classification": "always naming the largest class",
+    "multilabel": "a model that ignores the images",
+    "regression": "always giving the mean",
+}
+
+
+def trial_metric(metric: str | None) -> str | None:
+    """That of the trials' scores."""
+    return "r2" if metric in ERRORS else metric
+
+
+def is_share(metric: str | None) -> bool:
+    return metric not in ("auc", "mean_average_precision", "r2", "kappa", *ERRORS)
+
+
 def score_text(value: float | None, metric: str | None) -> str:
-    return f"{value:.3f}" if metric == "auc" and value is not None else percent(value)
+    if value is None or is_share(metric):
+        return percent(value)
+    return f"{value:.3f}" if metric not in ERRORS else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+
+
+def what_is_predicted(audit: dict[str, Any]) -> str:
+    count = len(audit["classes"])
+    return {"multilabel": counted(count, "label"), "regression": "A number for each"}.get(
+        audit.get("task", ""), counted(count, "class")
+    )
+
+
+def split_sizes(audit: dict[str, Any]) -> dict[str, int]:
+    """Runs that didn't store them have one class an image."""
+    return audit.get("images") or {split: sum(counts.values()) for split, counts in audit["splits"].items()}
+
+
+def class_table(scores: dict[str, Any], intervals: bool = False) -> list[list[Any]]:
+    """Its header, and a row for each class."""
+    rows = scores["per_class"]
+    more = {"average_precision": "AP", "auc": "AUC"} if any("auc" in row for row in rows.values()) else {}
+
+    def cells(row: dict[str, Any]) -> list[str]:
+        rates = [
+            percent(row[key]) + f" ({interval(row[f'{key}_interval'])})" * intervals for key in ("precision", "recall")
+        ]
+        return rates + [score_text(row[key], "auc") for key in more]
+
+    header = ["Class", "Images", "Precision", "Recall", *more.values()]
+    return [header, *([name, row["images"], *cells(row)] for name, row in rows.items())]
 
 
 def interval(bounds: list[float] | None, metric: str | None = None) -> str:
@@ -69,9 +127,6 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
 
 
-METRIC_NAMES = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy", "f1": "macro F1", "auc": "AUC"}
-
-
 WHY_NOT_TOP = (
     "The delivered model isn't the top row. Networks are chosen by their score and their calibrated loss together, "
     "which is steadier on few images, and only among those that meet the limits."
@@ -84,6 +139,7 @@ class Headline(NamedTuple):
     value: float
     bounds: list[float]
     baseline: float
+    guess: str  # what scores the baseline
 
     def shown(self, value: float) -> str:
         return score_text(value, self.metric)
@@ -96,30 +152,41 @@ class Headline(NamedTuple):
 def headline(scores: dict[str, Any], metric: str | None = None) -> Headline:
     """By default of the metric that was optimised. Format 1 didn't store that with the scores."""
     metric = metric or scores.get("metric", "accuracy")
-    baseline = scores.get("baseline", scores["majority_baseline"])
-    return Headline(metric, METRIC_NAMES[metric], scores[metric], scores["intervals"][metric], baseline)
+    baseline = scores["baseline" if "baseline" in scores else "majority_baseline"]
+    guess = _GUESSES[scores.get("task", "classification")]
+    return Headline(metric, METRIC_NAMES[metric], scores[metric], scores["intervals"][metric], baseline, guess)
 
 
 def caveats(scores: dict[str, Any]) -> list[str]:
     main = headline(scores)
-    if main.baseline == 1 or main.bounds[0] > main.baseline:
+    error, worst, guessed = (
+        (main.value, main.bounds[1], main.baseline)
+        if main.metric in ERRORS
+        else (1 - main.value, 1 - main.bounds[0], 1 - main.baseline)
+    )
+    if not guessed or worst < guessed:
         return []
-    if main.value - main.baseline < (1 - main.baseline) / 2:
+    if error > guessed / 2:
         return ["This model is no better than the baseline, as far as these images can tell."]
     return ["These images or groups are too few to show that the model is better than the baseline."]
 
 
 def score_lines(title: str, scores: dict[str, Any]) -> list[tuple[str, str]]:
     main, images = headline(scores), counted(scores["images"], "image")
-    others = [headline(scores, name) for name in METRIC_NAMES if name != main.metric and scores[name] is not None]
+    others = [headline(scores, name) for name in METRIC_NAMES if name != main.metric and scores.get(name) is not None]
     lines = [
         (title, f"{main.name} {main.shown(main.value)} (95% interval {main.interval}) on {images}"),
         ("", ", ".join(f"{other.name} {other.shown(other.value)}" for other in others)),
-        ("", f"always naming the largest class would score {main.shown(main.baseline)}"),
+        ("", f"{main.guess} would score {main.shown(main.baseline)}"),
     ]
     if scores.get("brier") is not None:
         lines.append(
             ("", f"Brier score {scores['brier']:.3f}, calibration error {percent(scores['calibration_error'])}")
+        )
+    if scores.get("coverage") is not None:
+        width = score_text(scores["interval_width"], "mae")
+        lines.append(
+            ("", f"the 90% prediction intervals cover {rate_text(scores, 'coverage')}, and are {width} wide on average")
         )
     for names in (("sensitivity", "specificity"), ("unsure", "accuracy_when_sure"), ("unfamiliar",)):
         if rates := [f"{n.replace('_', ' ')} {rate_text(scores, n)}" for n in names if scores.get(n) is not None]:
@@ -143,9 +210,12 @@ def held_out(best: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 def advice(best: dict[str, Any]) -> list[str]:
     if not best["test"] or best.get("cross_validation"):
         return []
-    low, high = headline(best["test"]).bounds
-    text = f"The interval is {100 * (high - low):.0f} points wide. --folds 5 tests on every image, which narrows it."
-    return [text] * (high - low > 0.1)
+    main = headline(best["test"])
+    width, is_error = main.bounds[1] - main.bounds[0], main.metric in ERRORS
+    text = f"The interval is {main.shown(width) if is_error else f'{100 * width:.0f} points'} wide. "
+    return [text + "--folds 5 tests on every image, which narrows it."] * (
+        width > (main.baseline / 5 if is_error else 0.1)
+    )
 
 
 def result_lines(best: dict[str, Any] | None) -> list[tuple[str, str]]:

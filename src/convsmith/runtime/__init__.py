@@ -2,7 +2,7 @@
 
 from convsmith.runtime.files import read
 from convsmith.runtime.levels import Layout, conformed
-from convsmith.runtime.loading import Patch, in_parallel, load
+from convsmith.runtime.loading import Patch, in_parallel, load, load_for
 from convsmith.runtime.model import Model
 from convsmith.runtime.pixels import (
     FORMAT_VERSION,
@@ -31,6 +31,7 @@ __all__ = [
     "conformed",
     "in_parallel",
     "load",
+    "load_for",
     "read",
     "resized",
 ]

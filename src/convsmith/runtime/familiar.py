@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 FAMILIAR = "familiar.npz"
+EARLY = "early"  # leads the name of a first layer's map
 LEVELS = "levels"  # the name of the distribution that needs no network
 _SAMPLED_SIDE = 24
 
@@ -29,8 +30,18 @@ class Distribution(NamedTuple):
         return np.sqrt((along / self.variances[:-1]).sum(1) + across / self.variances[-1])  # type: ignore[no-any-return]
 
 
-def features_name(member: int) -> str:
-    return f"features{member}"
+def features_name(member: int, early: bool = False) -> str:
+    return f"{EARLY if early else 'features'}{member}"
+
+
+def map_statistics(maps: np.ndarray) -> np.ndarray:
+    """The logs of each channel's mean size and spread. From scratch, a first layer sees what later ones ignore."""
+    return np.log(np.hstack([np.abs(maps).mean((2, 3)), maps.std((2, 3))]) + 0.02)
+
+
+def sharpness(levels: np.ndarray) -> np.ndarray:
+    """From `level_statistics`: how much neighbouring pixels bend, against how much they change."""
+    return (levels[:, (3, 6)] - levels[:, (1, 4)]).mean(1)  # type: ignore[no-any-return]
 
 
 def distributions_in(arrays: Mapping[str, np.ndarray]) -> dict[str, Distribution]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import BinaryIO
 
 from PIL import Image, UnidentifiedImageError
@@ -34,12 +35,23 @@ _DICOM_STARTS = (b"\x08\0\x05\0", b"\x08\0\x08\0", b"\x08\0\x16\0", b"\x08\0\0\0
 
 def read(source: str | os.PathLike[str] | bytes, request: Request = Request()) -> Picture:  # noqa: B008
     """`source` is a path, or a file's bytes."""
+    with naming_faults(source), opened(source) as (file, head):
+        return _reader_for(head)(file, request)
+
+
+@contextmanager
+def opened(source: str | os.PathLike[str] | bytes) -> Iterator[tuple[BinaryIO, bytes]]:
+    """And its first bytes. A file object, since Pillow 13 scrambles some rotated TIFFs that it opens by path."""
+    with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
+        head = file.read(352)
+        file.seek(0)
+        yield file, head
+
+
+@contextmanager
+def naming_faults(source: object) -> Iterator[None]:
     try:
-        # A file object, since Pillow 13 scrambles some rotated TIFFs that it opens by path.
-        with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
-            head = file.read(352)
-            file.seek(0)
-            return _reader_for(head)(file, request)
+        yield
     except Unreadable:
         raise
     except MissingExtra as error:
@@ -54,14 +66,26 @@ def read(source: str | os.PathLike[str] | bytes, request: Request = Request()) -
         raise Unreadable(f"damaged or unsupported: {getattr(error, 'strerror', None) or error}") from None
 
 
+def is_dicom(head: bytes) -> bool:
+    return head[128:132] == b"DICM" or head[:4] in _DICOM_STARTS
+
+
+def is_nifti(head: bytes) -> bool:
+    return head[:2] == b"\x1f\x8b" or head[344:348] == b"n+1\0" or head[4:8] == b"n+2\0"
+
+
+def is_tiff(head: bytes) -> bool:
+    return head[:4] in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+
 def _reader_for(head: bytes) -> Callable[[BinaryIO, Request], Picture]:
     if not head:
         raise Unreadable("the file is empty")
-    if head[128:132] == b"DICM" or head[:4] in _DICOM_STARTS:
+    if is_dicom(head):
         return read_dicom
-    if head[:2] == b"\x1f\x8b" or head[344:348] == b"n+1\0" or head[4:8] == b"n+2\0":
+    if is_nifti(head):
         return read_nifti
-    if head[:4] in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"):
+    if is_tiff(head):
         return read_tiff
     if head[:4] == b"\x89PNG" and head[24:25] == b"\x10" and head[25:26] != b"\0":
         return _read_deep_png

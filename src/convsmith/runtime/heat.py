@@ -1,4 +1,4 @@
-"""Where in an image a model finds the evidence for a class."""
+"""Where in an image a model finds the evidence for its answer."""
 
 from __future__ import annotations
 
@@ -14,21 +14,11 @@ HEADS = "heads.npz"  # for each map, the weights with which its channels reach t
 _HIDDEN_STEPS = 8  # to a side
 
 
-def _against_the_rest(probabilities: np.ndarray, label: int) -> np.ndarray:
-    """Weights on the logits: the class less its rivals, by how likely each is."""
-    rivals = probabilities.astype(np.float64) + 1e-30
-    rivals[label] = 0
-    return np.eye(1, len(rivals), label)[0] - rivals / rivals.sum()
-
-
 def activation_heat(
-    maps: Sequence[tuple[Mapping[str, Any], np.ndarray, np.ndarray]],
-    probabilities: np.ndarray,
-    label: int,
-    size: tuple[int, int],
+    maps: Sequence[tuple[Mapping[str, Any], np.ndarray, np.ndarray]], contrast: np.ndarray, size: tuple[int, int]
 ) -> np.ndarray:
     """Class activation maps (Zhou et al. 2016), summed. Each map comes with its entry in model.json and its weights."""
-    heat, contrast = np.zeros(size, np.float32), _against_the_rest(probabilities, label)
+    heat = np.zeros(size, np.float32)
     for about, values, weights in maps:
         (rows, columns), (height, width) = about["tiles"], about["grid"]
         places = values[0] if about["tokens"] else values[0].reshape(len(values[0]), -1).T  # mirrored views follow
@@ -37,15 +27,13 @@ def activation_heat(
     return heat
 
 
-def occlusion_heat(
-    run: Callable[[np.ndarray], np.ndarray], image: np.ndarray, probabilities: np.ndarray, label: int
-) -> np.ndarray:
-    """With no pooled map: how far the class's lead falls when each part is hidden (Zeiler et al. 2014)."""
+def occlusion_heat(evidence: Callable[[np.ndarray], np.ndarray], image: np.ndarray) -> np.ndarray:
+    """With no pooled map: how far the evidence falls when each part is hidden (Zeiler et al. 2014)."""
     rows, columns = (np.linspace(0, side, min(side, _HIDDEN_STEPS) + 1).astype(int) for side in image.shape[:2])
-    fill, contrast, leads = image.mean((0, 1)), _against_the_rest(probabilities, label), []
+    fill, leads = image.mean((0, 1)), []
     for top, bottom in pairwise(rows):
         hidden = np.repeat(image[None].astype(np.float32), len(columns) - 1, 0)
         for own, (left, right) in zip(hidden, pairwise(columns), strict=True):
             own[top:bottom, left:right] = fill
-        leads.append(np.log(run(hidden).clip(1e-30)) @ contrast)
+        leads.append(evidence(hidden))
     return resized(-np.array(leads, np.float32)[..., None], *image.shape[:2])[..., 0]

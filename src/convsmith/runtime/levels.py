@@ -27,6 +27,14 @@ class Layout:
     lowest: float | None = None
     least_peak: float | None = None  # the least of their largest absolute levels
     highest: float | None = None
+    # For volumes, whose slices are laid side by side as one image:
+    grid: tuple[int, int] | None = None  # rows and columns of slices
+    slice_axis: int = 0  # of a volume's three, across which it is sliced
+    extent: tuple[float, float, float] | None = None  # in mm along those three, if the training volumes tell
+
+    def __post_init__(self) -> None:
+        for name in ("grid", "extent"):  # JSON has only lists
+            object.__setattr__(self, name, getattr(self, name) and tuple(getattr(self, name)))
 
 
 def usual_white(peak: float) -> int:
@@ -90,7 +98,7 @@ def _evident_white(pixels: np.ndarray, stated: int) -> int:
 def _check_range(pixels: np.ndarray, layout: Layout, stated: int) -> None:
     if layout.lowest is None or layout.least_peak is None or layout.highest is None:
         return
-    low, high = pixels.min(), pixels.max()
+    low, high = float(pixels.min()), float(pixels.max())  # an unsigned level can't be negated
     span = max(layout.highest, layout.white) - layout.lowest
     outside = (pixels > layout.lowest + 2 * span) | (pixels < layout.lowest - span / 8 - abs(layout.lowest))
     too_dark = low < high and max(high, -low) < layout.least_peak / 4 and not 0 < stated == layout.white

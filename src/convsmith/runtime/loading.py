@@ -14,23 +14,26 @@ import numpy as np
 from PIL import Image
 
 from convsmith.runtime.files import read
+from convsmith.runtime.levels import Layout
+from convsmith.runtime.mosaic import mosaics_of
 from convsmith.runtime.pixels import FORMAT_VERSION, Picture, Request, Unreadable, from_pillow, picture_of, resized
 from convsmith.runtime.quota import CORES
+from convsmith.runtime.volume_files import Volume, read_volume, volume_of
 
 A = TypeVar("A")
 B = TypeVar("B")
 
 
 class Patch(NamedTuple):
-    """Files that stack as channels, and optionally the point (x, y) around which to crop."""
+    """Files that stack as channels, and optionally the point (x, y), or in a volume (x, y, z), around which to crop."""
 
     paths: tuple[str, ...]
-    centre: tuple[float, float] | None = None
+    centre: tuple[float, ...] | None = None
 
 
-def _cropped(pixels: np.ndarray, centre: tuple[float, float], side: int) -> np.ndarray:
+def _cropped(pixels: np.ndarray, centre: tuple[float, ...], side: int) -> np.ndarray:
     height, width = pixels.shape[:2]
-    x, y = (math.floor(value + 0.5) for value in centre)
+    x, y = (math.floor(value + 0.5) for value in centre[:2])
     if not (0 <= x <= width and 0 <= y <= height):
         raise Unreadable(f"the point x={centre[0]:g}, y={centre[1]:g} lies outside its {width} x {height} pixels")
     offsets = np.arange(side) - side // 2
@@ -65,7 +68,29 @@ def load(
     else:
         array = np.asarray(source)
         pictures = [picture_of(array, f"array of {array.dtype}")]
-    planes = [resized(picture.pixels, *(size or pictures[0].size)) for picture in pictures]
+    return _stacked(pictures, size or pictures[0].size)
+
+
+def load_for(source: Any, layout: Layout) -> Picture:
+    """At the layout's size, with its levels and channels still as they were read."""
+    size = layout.height, layout.width
+    if not layout.grid:
+        return load(source, size, layout.crop, layout.format_version)
+    return _stacked(list(mosaics_of(volumes_in(source), layout, getattr(source, "centre", None))), size)
+
+
+def volumes_in(source: Any) -> Iterator[Volume]:
+    """One, or for a Patch one for each of its files."""
+    if isinstance(source, str | os.PathLike | Patch):
+        yield from map(read_volume, source.paths if isinstance(source, Patch) else [source])
+    elif isinstance(source, bytes | bytearray) or hasattr(source, "read"):
+        yield read_volume(file_bytes(source) if hasattr(source, "read") else bytes(source))
+    else:
+        yield volume_of(array := np.asarray(source), f"array of {array.dtype}")
+
+
+def _stacked(pictures: list[Picture], size: tuple[int, int]) -> Picture:
+    planes = [resized(picture.pixels, *size) for picture in pictures]
     if len(planes) == 1:
         return pictures[0]._replace(pixels=planes[0])
     # A grey file counts as one channel, however it was saved.

@@ -24,8 +24,11 @@ _DICOM_CODECS = {
 
 
 def read_dicom(file: BinaryIO, request: Request) -> Picture:
+    return dicom_picture(optional_module("pydicom").dcmread(file, force=True), request)
+
+
+def dicom_picture(data: Any, request: Request) -> Picture:
     pydicom = optional_module("pydicom")
-    data = pydicom.dcmread(file, force=True)
     if "Rows" not in data:
         raise Unreadable("a DICOM file that holds no image")
     if int(data.get("NumberOfFrames") or 1) > 1:
@@ -89,7 +92,7 @@ def _without_padding(data: Any, stored: np.ndarray, pixels: np.ndarray) -> np.nd
     return np.where(padding & ~already_black, darkest, pixels)
 
 
-def read_nifti(file: BinaryIO, request: Request) -> Picture:
+def open_nifti(file: BinaryIO) -> Any:
     zipped = file.read(2) == b"\x1f\x8b"
     file.seek(0)
     stream = gzip.GzipFile(fileobj=file) if zipped else file
@@ -98,7 +101,11 @@ def read_nifti(file: BinaryIO, request: Request) -> Picture:
     if head[344:347] != b"n+1" and head[4:7] != b"n+2":
         raise UnidentifiedImageError
     nibabel = optional_module("nibabel")
-    image = (nibabel.Nifti2Image if head[4:7] == b"n+2" else nibabel.Nifti1Image).from_stream(stream)
+    return (nibabel.Nifti2Image if head[4:7] == b"n+2" else nibabel.Nifti1Image).from_stream(stream)
+
+
+def read_nifti(file: BinaryIO, request: Request) -> Picture:
+    image, nibabel = open_nifti(file), optional_module("nibabel")
     sides = [side for side in image.shape if side > 1]
     if len(sides) != 2 or max(image.shape[3:], default=1) > 1:
         raise volume_error(" x ".join(map(str, image.shape)))

@@ -1,4 +1,4 @@
-"""An exported model: images in, probabilities and labels out."""
+"""An exported model: images in, answers out."""
 
 from __future__ import annotations
 
@@ -14,15 +14,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convsmith.runtime.decision import UNFAMILIAR, UNSURE, Rule
-from convsmith.runtime.familiar import FAMILIAR, LEVELS, distributions_in, level_statistics
+from convsmith.runtime.decision import UNFAMILIAR, UNSURE, rule_of
+from convsmith.runtime.familiar import (
+    EARLY,
+    FAMILIAR,
+    LEVELS,
+    distributions_in,
+    level_statistics,
+    map_statistics,
+    sharpness,
+)
 from convsmith.runtime.heat import HEADS, activation_heat, occlusion_heat
 from convsmith.runtime.levels import Layout, conformed
-from convsmith.runtime.loading import in_parallel, load
-from convsmith.runtime.pixels import FORMAT_VERSION, MissingExtra, Unreadable
+from convsmith.runtime.loading import in_parallel, load_for
+from convsmith.runtime.pixels import FORMAT_VERSION, MissingExtra, Picture, Unreadable
 from convsmith.runtime.quota import CORES
 
-TOLERANCE = 2e-3  # in probability, between the ONNX file and PyTorch
+TOLERANCE = 2e-3  # between the ONNX file and PyTorch, in the rule's unit
 
 
 def open_session(model: Path | bytes, threads: int) -> Any:
@@ -56,8 +64,8 @@ def with_outputs(model: bytes, names: Iterable[str]) -> bytes:
 
 
 class Answer(NamedTuple):
-    probabilities: np.ndarray
-    label: str
+    probabilities: np.ndarray  # for regression: the value, and the ends of its interval
+    label: Any  # a class, labels joined by ";", or a number
     flag: str  # empty, "unsure" or "unfamiliar"
 
 
@@ -70,8 +78,7 @@ class Model:
         if self.about["format_version"] > FORMAT_VERSION:
             raise Unreadable(f"{folder} was written by a newer convsmith")
         self.classes: list[str] = self.about["classes"]
-        self.rule = Rule.of(self.about)
-        self.class_weights = self.rule.class_weights
+        self.rule = rule_of(self.about)
         self.layout = Layout(**self.about["preprocessing"])
         self.batch = int(np.clip(200_000 // (self.layout.height * self.layout.width), 1, 32))
         self._familiar = self._arrays(FAMILIAR) if self.about.get("familiar") else {}
@@ -107,9 +114,12 @@ class Model:
         flags = {UNSURE: self.rule.unsure(probabilities)} if "sure_from" in self.about.get("decision", ()) else {}
         if self._familiar:
             levels = level_statistics(pixels, float(np.mean(self.about["scaling"]["std"])))
+            named = zip(self._features, values, strict=True)
+            values = [map_statistics(own) if name.startswith(EARLY) else own for name, own in named]
             means = (own.reshape(-1, len(pixels), own[0].size).mean(0) for own in values)  # over the mirrored views
             seen = {LEVELS: levels, **dict(zip(self._features, means, strict=True))}
             far = [own.distances(seen[name]) > own.limit for name, own in self._distributions.items()]
+            far.append(sharpness(levels) < self._familiar.get("least_sharpness", -np.inf))
             flags[UNFAMILIAR] = np.any([levels[:, 0] < self._familiar["least_contrast"], *far], 0)
         return probabilities, flags
 
@@ -124,30 +134,29 @@ class Model:
         layout = self.layout
         return latency_of(self.session(), np.ones((1, layout.height, layout.width, layout.channels), np.float32), 2)
 
-    def label(self, probabilities: np.ndarray) -> str:
-        """The class that serves the model's metric and its threshold. It needn't be the likeliest."""
-        return self.classes[int(self.rule.votes(probabilities).argmax())]
+    def label(self, probabilities: np.ndarray) -> Any:
+        """The answer that serves the model's metric and its thresholds. It needn't be the likeliest."""
+        return self.rule.answer(self.rule.votes(probabilities))
 
-    def prepared(self, source: Any) -> tuple[np.ndarray, tuple[int, int]]:
-        """An image in the model's layout, and its own height and width."""
-        layout = self.layout
-        picture = load(source, (layout.height, layout.width), layout.crop, layout.format_version)
-        return conformed(picture.pixels, layout, picture.white), picture.size
+    def prepared(self, source: Any) -> Picture:
+        """With its pixels in the model's layout."""
+        picture = load_for(source, self.layout)
+        return picture._replace(pixels=conformed(picture.pixels, self.layout, picture.white))
 
     def answers(self, images: Iterable[Any]) -> Iterator[Answer | Unreadable]:
         """For each image its probabilities, label and flag, or why it can't be read."""
 
         def prepare(source: Any) -> np.ndarray | Unreadable:
             try:
-                return self.prepared(source)[0]
+                return self.prepared(source).pixels
             except Unreadable as error:
                 return error
 
         def answered(batch: list[np.ndarray]) -> Iterator[Answer]:
             probabilities, flags = self.judge(np.stack(batch))
-            for place, said in enumerate(self.rule.votes(probabilities).argmax(1).tolist()):
+            for place, votes in enumerate(self.rule.votes(probabilities)):
                 flag = next((name for name in (UNFAMILIAR, UNSURE) if name in flags and flags[name][place]), "")
-                yield Answer(probabilities[place], self.classes[said], flag)
+                yield Answer(probabilities[place], self.rule.answer(votes), flag)
 
         for part in in_parallel(prepare, images, self.batch):
             answers = answered([item for item in part if isinstance(item, np.ndarray)])
@@ -161,15 +170,16 @@ class Model:
     def _heads(self) -> dict[str, np.ndarray]:
         return self._arrays(HEADS)
 
-    def heat(self, image: np.ndarray, said: int | None = None) -> tuple[str, np.ndarray]:
-        """For one image in the model's layout: its label or the class `said`, and the evidence for it at each pixel."""
-        maps = self.about.get("maps", ())
+    def heat(self, image: np.ndarray, votes: np.ndarray | None = None) -> tuple[Any, np.ndarray]:
+        """For one image in the model's layout: its answer or that of `votes`, and the evidence at each pixel."""
+        maps, rule = self.about.get("maps", ()), self.rule
         (probabilities,), *values = self.outputs(image[None], [about["name"] for about in maps] or self._features)
-        said = int(self.rule.votes(probabilities).argmax()) if said is None else said
+        votes = rule.votes(probabilities) if votes is None else votes
+        contrast = rule.contrast(probabilities, votes)
         if not maps:
-            return self.classes[said], occlusion_heat(self.run, image, probabilities, said)
+            return rule.answer(votes), occlusion_heat(lambda images: rule.logits(self.run(images)) @ contrast, image)
         parts = [(about, own, self._heads[about["name"]]) for about, own in zip(maps, values, strict=True)]
-        return self.classes[said], activation_heat(parts, probabilities, said, (len(image), image.shape[1]))
+        return rule.answer(votes), activation_heat(parts, contrast, (len(image), image.shape[1]))
 
 
 def main(arguments: list[str]) -> int:
@@ -179,6 +189,8 @@ def main(arguments: list[str]) -> int:
     if paths == ["--time"]:
         print(f"{1000 * Model(Path(__file__).parent, threads=1).latency():.3g} ms an image on one thread")
         return 0
+    if not sys.stdout.isatty():  # Windows would use a code page that lacks most letters
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     model, status = Model(Path(__file__).parent), 0
     try:
         for path, answer in zip(paths, model.answers(paths), strict=True):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +31,8 @@ class Picture(NamedTuple):
     white: int = 0  # the top of its scale, where a file of over 8 bits tells
     patient: str = ""
     study: str = ""
+    depth: int = 0  # a volume's own slices; `size` is then of one
+    voxel_at: Callable[[int, int], tuple[int, ...]] | None = None  # a volume's x, y and z at a row and column of pixels
 
 
 class Request(NamedTuple):
@@ -55,7 +58,9 @@ def check_size(*sides: int) -> None:
 
 
 def volume_error(slices: object) -> Unreadable:
-    return Unreadable(f"a volume or a series of frames ({slices}), not one 2-D image")
+    return Unreadable(
+        f"a volume or a series of frames ({slices}), not one 2-D image. To train on volumes, add --volumes"
+    )
 
 
 def as_pixels(array: np.ndarray) -> np.ndarray:

@@ -13,7 +13,6 @@ from convsmith.core.config import Config, QLearning
 from convsmith.spaces.base import Decision, Point, Space, Step
 from convsmith.strategies.base import Proposal, Strategy
 
-
 _LOOK_AHEADS = 20  # episodes near the best steps, beside the neighbours of the best results
 _SNAPSHOT_GROWTH = 1.6  # of the number of results, from one record of the policy to the next
 

@@ -8,7 +8,6 @@ from typing import IO
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from convsmith.core.architecture import Architecture
@@ -18,8 +17,10 @@ from convsmith.core.work import Assignment, TrainingData, fewest_probe_images
 from convsmith.modules.local import LocalBackbone
 from convsmith.modules.network import Network
 from convsmith.modules.pooling import Attention
+from convsmith.tasks import task_of
 from convsmith.training.hardware import autocast, device
 from convsmith.training.heads import standardising
+from convsmith.training.losses import LOSSES
 from convsmith.training.probe import Probe, held_out_logits, order_for, passes
 from convsmith.training.sampling import batches
 
@@ -69,7 +70,7 @@ def fit_attention(data: TrainingData, job: Assignment, deadline: float | None) -
                 if late and maps.count >= fewest_probe_images(data.problem.classes):
                     break
         order, heads = order[: maps.count], ATTENTION_HEADS if job.trial.fidelity.refit else 1
-        attention, linear = _fitted(data, order, maps, heads, recipe, job.seed, deadline)
+        attention, linear = _fitted(data, order, maps, heads, recipe, job, deadline)
         with torch.no_grad(), autocast(recipe.precision):
             parts = np.array_split(np.arange(len(order)), math.ceil(len(order) / _BATCH))
             features = torch.cat([attention.summed(maps[part].float()).float() for part in parts])
@@ -101,25 +102,33 @@ class _Classifiers(nn.Module):
 
 
 def _fitted(
-    data: TrainingData, order: np.ndarray, maps: _Maps, heads: int, recipe: Recipe, seed: int, deadline: float | None
+    data: TrainingData,
+    order: np.ndarray,
+    maps: _Maps,
+    heads: int,
+    recipe: Recipe,
+    job: Assignment,
+    deadline: float | None,
 ) -> tuple[Attention, _Classifiers]:
     """Head k never learns from fold k."""
-    labels, folds = data.labels[order], data.folds[order]
+    labels, folds, task = data.labels[order], data.folds[order], task_of(data.problem, job.metric)
+    truth = torch.from_numpy(task.for_loss(data.truth[order])).to(device())
+    taught = torch.from_numpy(folds[:, None] != np.arange(heads)).to(device())
     attention, linear = Attention(len(maps.centre), heads), _Classifiers(heads, data.problem.classes)
     trained = nn.ModuleList([attention, linear]).to(device())
     optimiser = torch.optim.AdamW(trained.parameters(), weight_decay=_WEIGHT_DECAY, fused=True)
     usable = np.flatnonzero((folds > 0) | (heads > 1))
     steps, began = max(_USUAL_STEPS, _EPOCHS * len(usable) // _BATCH), time.monotonic()
-    for step, (rows, _) in enumerate(batches(usable, labels, min(_BATCH, len(usable)), recipe.balance, seed)):
+    for step, (rows, _) in enumerate(batches(usable, labels, min(_BATCH, len(usable)), recipe.balance, job.seed)):
         by_clock = (time.monotonic() - began) / max(deadline - began, 1e-3) if deadline else 0
         if (share := max(step / steps, min(by_clock, step / _FEWEST_STEPS))) >= 1:
             break
         optimiser.param_groups[0]["lr"] = _RATE * (1 - share)
         with autocast(recipe.precision):
             features = attention.summed(maps[rows.numpy()].float())
-        wanted = np.where(folds[rows.numpy(), None] == np.arange(heads), -1, labels[rows.numpy(), None])
-        logits = linear(features.float()).transpose(1, 2)
-        (F.cross_entropy(logits, torch.from_numpy(wanted).to(device()), ignore_index=-1, reduction="sum")).backward()
+        logits, rows = linear(features.float()).flatten(0, 1), rows.to(device())
+        losses = LOSSES[task.loss](logits, truth[rows].repeat_interleave(heads, 0), 0.0)
+        (losses * taught[rows].flatten()).sum().backward()
         optimiser.step()
         optimiser.zero_grad()
     return attention, linear

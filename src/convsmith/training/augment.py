@@ -1,26 +1,66 @@
 """Augment a whole batch as tensors. Nothing here reads a value back from the device."""
 
 import math
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from convsmith.core.recipe import Recipe
+from convsmith.modules.volume import stacked, unstacked
 
 
-def augment(images: Tensor, phases: Tensor, recipe: Recipe, extremes: Tensor | None = None) -> Tensor:
-    """`phases` picks each image's mirroring, flip and turn by its lowest bits. `extremes` are black and white."""
+def augment(
+    images: Tensor, phases: Tensor, recipe: Recipe, extremes: Tensor | None = None, grid: tuple[int, int] | None = None
+) -> Tensor:
+    """`phases` picks each image's mirroring, flip and turn by its lowest bits. `extremes` are black and white.
+
+    With a `grid` of slices, each image is moved as the volume that it is.
+    """
+    images = _moved_volumes(images, phases, recipe, grid) if grid else _moved(images, phases, recipe)
+    if recipe.colour or recipe.exposure:
+        assert extremes is not None
+        images = relit(images, recipe, *extremes)
+    if recipe.contrast:
+        images = torch.lerp(images.mean((2, 3), keepdim=True), images, 1 + _uniform(images, recipe.contrast)[:, None])
+    if recipe.noise:
+        images = images + recipe.noise * torch.randn_like(images)
+    if recipe.cutout:
+        outside_rows, outside_columns = (
+            (places - _uniform(images, side / 2)).abs() > recipe.cutout * side / 2
+            for places, side in zip(_places(images, *images.shape[2:]), images.shape[2:], strict=True)
+        )
+        images = images * (outside_rows | outside_columns)[:, None]
+    return images.contiguous(memory_format=torch.channels_last)
+
+
+def _uniform(images: Tensor, reach: float) -> Tensor:
+    return (2 * torch.rand(len(images), 1, 1, device=images.device) - 1) * reach
+
+
+def _places(images: Tensor, height: int, width: int) -> tuple[Tensor, Tensor]:
+    """Of the rows and the columns, from the middle."""
+    rows, columns = (torch.arange(side, device=images.device) - (side - 1) / 2 for side in (height, width))
+    return rows[None, :, None], columns[None, None, :]
+
+
+def _moved_volumes(images: Tensor, phases: Tensor, recipe: Recipe, grid: tuple[int, int]) -> Tensor:
+    """All slices alike, and then shifted across them."""
+    volumes = unstacked(images, *grid)
+    volumes, depth = _moved(volumes.flatten(1, 2), phases, recipe).view_as(volumes), volumes.shape[2]
+    if recipe.shift:
+        slices = torch.arange(depth, device=images.device) + _uniform(images, recipe.shift * depth + 0.499).round()
+        volumes = volumes.gather(2, slices.clamp(0, depth - 1).long()[..., None, None].expand_as(volumes))
+    return stacked(volumes, *grid)
+
+
+def _moved(images: Tensor, phases: Tensor, recipe: Recipe) -> Tensor:
     count, _, *whole = images.shape
     height, width = (max(1, round(recipe.crop * side)) for side in whole)
-
-    def uniform(reach: float) -> Tensor:
-        return (2 * torch.rand(count, 1, 1, device=images.device) - 1) * reach
-
-    rows = torch.arange(height, device=images.device)[None, :, None] - (height - 1) / 2
-    columns = torch.arange(width, device=images.device)[None, None, :] - (width - 1) / 2
+    uniform = partial(_uniform, images)
     if recipe.mirror or recipe.flip or recipe.turn or recipe.shift or recipe.rotate or recipe.zoom or recipe.crop < 1:
-        y, x, bits = rows, columns, phases[:, None, None]
+        (y, x), bits = _places(images, height, width), phases[:, None, None]
         if recipe.mirror:
             x, bits = x * (1 - 2 * (bits % 2)), bits // 2
         if recipe.flip:
@@ -45,21 +85,10 @@ def augment(images: Tensor, phases: Tensor, recipe: Recipe, extremes: Tensor | N
         )
         mode = "bilinear" if recipe.rotate or recipe.zoom else "nearest"
         images = F.grid_sample(images, grid, mode, "reflection", align_corners=False)
-    if recipe.colour or recipe.exposure:
-        assert extremes is not None
-        images = _relit(images, recipe, *extremes)
-    if recipe.contrast:
-        images = torch.lerp(images.mean((2, 3), keepdim=True), images, 1 + uniform(recipe.contrast)[:, None])
-    if recipe.noise:
-        images = images + recipe.noise * torch.randn_like(images)
-    if recipe.cutout:
-        outside_rows = (rows - uniform(height / 2)).abs() > recipe.cutout * height / 2
-        outside_columns = (columns - uniform(width / 2)).abs() > recipe.cutout * width / 2
-        images = images * (outside_rows | outside_columns)[:, None]
-    return images.contiguous(memory_format=torch.channels_last)
+    return images
 
 
-def _relit(images: Tensor, recipe: Recipe, black: Tensor, white: Tensor) -> Tensor:
+def relit(images: Tensor, recipe: Recipe, black: Tensor, white: Tensor) -> Tensor:
     """Stains add up in optical density (Ruifrok and Johnston 2001), so that is where the channels are mixed."""
     count, channels = images.shape[:2]
     light = (images - black) / (white - black)

@@ -13,6 +13,7 @@ from convsmith.core.recipe import Recipe
 from convsmith.core.trial import Trial
 from convsmith.core.work import ImageFeatures, TrainingData
 from convsmith.modules.network import trained_network
+from convsmith.tasks import Task
 from convsmith.training.hardware import hardware
 from convsmith.training.heads import held_out, linear_kernel, standardising
 from convsmith.training.probe import completed_features
@@ -41,7 +42,7 @@ def logits_for(
 
 @torch.no_grad()
 def cross_validated(
-    data: TrainingData, trial: Trial, weights: bytes, known: ImageFeatures | None, seconds: float
+    data: TrainingData, task: Task, trial: Trial, weights: bytes, known: ImageFeatures | None, seconds: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """The images that there is time for, and for each the logits of a new head that wasn't fitted on its fold."""
     with named_faults():
@@ -53,7 +54,7 @@ def cross_validated(
         order, features = completed_features(network, data, order, Recipe(**trial.recipe), known, deadline)
         centre, spread = standardising(features := features.cpu())
         classes, logits = data.problem.classes, []
-        targets = F.one_hot(torch.from_numpy(data.labels[order]), classes).float()
+        targets = torch.from_numpy(task.dense(data.truth[order]))
         for rows in np.array_split(np.arange(len(order)), math.ceil(len(order) / max(_CHUNK, 4 * classes))):
             kernel = linear_kernel((features[rows] - centre) / spread)
             logits.append(held_out(kernel, torch.full((len(rows),), _RIDGE), targets[rows], data.folds[order[rows]])[0])

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from convsmith import metrics
 from convsmith.core.architecture import Architecture
 from convsmith.core.layers import Local, Subnetwork
 from convsmith.core.recipe import Recipe
@@ -23,9 +22,10 @@ from convsmith.core.work import (
 )
 from convsmith.modules.network import Network
 from convsmith.modules.subnetwork import SubnetworkBackbone
+from convsmith.tasks import Task, task_of
 from convsmith.training import int8
 from convsmith.training.hardware import device, hardware, number_type
-from convsmith.training.heads import Head, class_weights, fit_head, logistic, standardising
+from convsmith.training.heads import Head, by_descent, fit_head, standardising
 from convsmith.training.images import images_of
 from convsmith.training.inheriting import network_for
 
@@ -42,7 +42,7 @@ class Probe(NamedTuple):
 
 def fit_probe(data: TrainingData, job: Assignment, deadline: float | None) -> Probe:
     trial, recipe = job.trial, Recipe(**job.trial.recipe)
-    architecture = Architecture.parse(trial.architecture)
+    architecture, task = Architecture.parse(trial.architecture), task_of(data.problem, job.metric)
     network, order = network_for(architecture, data), order_for(data, job)
     # A sub-network's weights were fitted to the data, so they go with the head.
     body = copy.deepcopy(network.state_dict()) if isinstance(architecture.backbone, Subnetwork) else {}
@@ -50,7 +50,7 @@ def fit_probe(data: TrainingData, job: Assignment, deadline: float | None) -> Pr
     order, features = completed_features(network, data, order, recipe, job.known, deadline, job.pass_share)
 
     def fitted(features: Tensor) -> tuple[Head, np.ndarray]:
-        head = fit_head(data, order, features, job.metric, recipe.balance, trial.fidelity.refit, _main(architecture))
+        head = fit_head(data, order, features, task, recipe.balance, trial.fidelity.refit, _main(architecture))
         return head, held_out_logits(data, order, head.logits)
 
     (head, logits), (_, *views), dropped = fitted(features), trial.test_time_flips, True
@@ -62,7 +62,7 @@ def fit_probe(data: TrainingData, job: Assignment, deadline: float | None) -> Pr
             break
     if total is not None:  # the head is linear, so averaging the features is averaging the logits
         viewed = fitted(total.div_(len(views) + 1))
-        if metrics.views_earn_their_latency(logits, viewed[1], data.labels[: len(logits)], job.metric, trial):
+        if task.views_earn_their_latency(logits, viewed[1], data.truth[: len(logits)], trial):
             (head, logits), features, dropped = viewed, total, False
     last = f"layers.{len(network.layers) - 1}"
     tensors = body | {f"{last}.weight": head.weight, f"{last}.bias": head.bias}
@@ -85,15 +85,14 @@ def held_out_logits(data: TrainingData, order: np.ndarray, logits: np.ndarray) -
     return logits[data.folds[order] == 0]  # type: ignore[no-any-return]
 
 
-def start_head(network: Network, data: TrainingData, train: np.ndarray, recipe: Recipe) -> None:
+def start_head(network: Network, data: TrainingData, task: Task, train: np.ndarray, recipe: Recipe) -> None:
     """Fit a sub-network's head before it is healed: a random one would push good features about (Kumar et al. 2022)."""
     backbone, head = network.layers
     order = reading_order(data, 0)
     order = order[np.isin(order, train)][: head_start_images(data.problem.classes)]
     features = features_of(copy.deepcopy(network), data, order, recipe, None)
     centre, spread = standardising(features)
-    labels = torch.from_numpy(data.labels[order]).to(features.device)
-    fitted = logistic((features - centre) / spread, labels, class_weights(data, labels, recipe.balance), 0.1, None)
+    fitted = by_descent(data, order, (features - centre) / spread, task, recipe.balance, 0.1)
     values = {"running_mean": centre, "running_var": spread.square()}
     backbone.norm.load_state_dict(values, strict=False)  # type: ignore[union-attr]
     head.load_state_dict({"weight": fitted[:, :-1], "bias": fitted[:, -1]})

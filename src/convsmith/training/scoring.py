@@ -1,4 +1,4 @@
-"""Run a network on validation images, and find out which mirrorings leave their classes unchanged."""
+"""Run a network on validation images, and find out which mirrorings leave their labels unchanged."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from convsmith import metrics
 from convsmith.modules.network import Network
 from convsmith.modules.predictor import averaged
+from convsmith.tasks import Task
 from convsmith.training.hardware import autocast, hardware
 from convsmith.training.images import Images
 
@@ -42,32 +42,27 @@ def logits_of(
 
 
 def symmetries_of(
-    network: Network, images: Images, indices: np.ndarray, labels: np.ndarray, logits: np.ndarray, pass_share: float
+    network: Network,
+    images: Images,
+    indices: np.ndarray,
+    task: Task,
+    truth: np.ndarray,
+    logits: np.ndarray,
+    pass_share: float,
 ) -> list[str]:
     """A network that never saw mirrored images does as well on them only if the classes are symmetric.
 
     Short trials can't show this by training with and without: augmentation pays only later.
     """
-    right = logits.argmax(1) == labels
-    chance = 1 / len(np.unique(labels))
-    if metrics.score(logits, labels, "balanced_accuracy") < chance + 0.1 * (1 - chance):
+    if not task.has_learned(logits, truth, share=0.1):
         return []  # it has learned too little to tell
 
     def holds(name: str) -> bool:
         changed = logits_of(network, images, indices, transform=_TRANSFORMS[name], pass_share=pass_share)
-        return not harmed(right, changed.argmax(1) == labels, labels)
+        return not task.harmed(logits, changed, truth)
 
     if not holds("mirror"):
         return ["flip"] * holds("flip")
     if not holds("flip"):
         return ["mirror"]
     return ["mirror", "flip"] + ["turn"] * (images.shape.height == images.shape.width and holds("turn"))
-
-
-def harmed(before: np.ndarray, after: np.ndarray, labels: np.ndarray) -> bool:
-    """McNemar's test on the whole, and on each class, since one pair of classes may be mirror images."""
-    lost, gained = np.bincount(labels, before & ~after), np.bincount(labels, after & ~before)
-    overall = lost.sum() - gained.sum() > max(2.3 * np.sqrt(lost.sum() + gained.sum()), 0.03 * before.sum())
-    class_loss = lost - gained
-    most_of_a_class = (class_loss > 0.6 * np.bincount(labels, before)) & (class_loss > 2.6 * np.sqrt(lost + gained))
-    return bool(overall or most_of_a_class.any())

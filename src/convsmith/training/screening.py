@@ -10,7 +10,6 @@ from functools import cache
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from convsmith.core.architecture import Architecture
@@ -20,6 +19,7 @@ from convsmith.core.work import Assignment, Outcome, TrainingData
 from convsmith.modules.backbone import Inheriting
 from convsmith.modules.pooling import pooled
 from convsmith.modules.subnetwork import Block, block_inputs, blocks_of, edited
+from convsmith.tasks import task_of
 from convsmith.training import trial
 from convsmith.training.hardware import device, hardware, number_type
 from convsmith.training.heads import held_out, linear_kernel, standardising
@@ -42,25 +42,24 @@ def run_trial(data: TrainingData, job: Assignment) -> Outcome:
         hardware()
         torch.set_num_threads(job.trial.fidelity.threads)
         screen = _screen_for(data, job)
-        labels = data.labels[screen.sample]
+        sample = screen.sample
         features = screen.features(Architecture.parse(job.trial.architecture))
-        outputs = held_out_outputs(
-            features, labels, data.folds[screen.sample], data.problem.classes, job.trial.recipe["balance"]
-        )
-    result = trial.scored(outputs, labels, job)
+        targets = task_of(data.problem, job.metric).dense(data.truth[sample])
+        given = data.labels[sample], data.folds[sample], job.trial.recipe["balance"]
+        outputs = held_out_outputs(features, targets, *given)
+    result = trial.scored(data, outputs, sample, job)
     seconds = time.monotonic() - began
-    speed = len(labels) / seconds if screen.computed_all else 0.0
-    return Outcome(replace(result, images=len(labels), seconds=seconds, images_per_second=speed))
+    speed = len(sample) / seconds if screen.computed_all else 0.0
+    return Outcome(replace(result, images=len(sample), seconds=seconds, images_per_second=speed))
 
 
 def held_out_outputs(
-    features: Tensor, labels: np.ndarray, folds: np.ndarray, classes: int, balance: float
+    features: Tensor, targets: np.ndarray, labels: np.ndarray, folds: np.ndarray, balance: float
 ) -> np.ndarray:
     centre, spread = standardising(features)
-    x, counts = (features - centre) / spread, np.bincount(labels, minlength=classes).clip(min=1)
-    weights = torch.from_numpy((counts / counts.mean()) ** -balance).to(x.dtype).to(x.device)
-    targets = F.one_hot(torch.from_numpy(labels), classes).to(x) * weights
-    return held_out(linear_kernel(x), x.new_full((len(x),), _RIDGE), targets, folds)[0]
+    x, counts = (features - centre) / spread, np.bincount(labels).clip(min=1)
+    weighted = torch.from_numpy(targets * (counts / counts.mean())[labels, None] ** -balance).to(x.dtype).to(x.device)
+    return held_out(linear_kernel(x), x.new_full((len(x),), _RIDGE), weighted, folds)[0]
 
 
 class Screen:

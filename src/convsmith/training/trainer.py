@@ -11,11 +11,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from safetensors.torch import load
 from torch import Tensor, nn
 
-from convsmith import metrics
 from convsmith.core.architecture import Architecture
 from convsmith.core.layers import Subnetwork
 from convsmith.core.recipe import Recipe
@@ -23,6 +21,7 @@ from convsmith.core.work import Assignment, TrainingData
 from convsmith.modules.backbone import Inheriting
 from convsmith.modules.basic import Whitening
 from convsmith.modules.network import Network, to_bytes
+from convsmith.tasks import task_of
 from convsmith.training import fusing
 from convsmith.training.augment import augment
 from convsmith.training.carrying import carry
@@ -30,6 +29,7 @@ from convsmith.training.distilling import DistillationHead
 from convsmith.training.hardware import autocast, device, hardware, number_type
 from convsmith.training.images import images_of
 from convsmith.training.inheriting import network_for
+from convsmith.training.losses import LOSSES
 from convsmith.training.optimisers import Optimiser
 from convsmith.training.probe import start_head
 from convsmith.training.sampling import batches
@@ -78,7 +78,9 @@ class Trainer:
         self.progress = Progress()
         self.val_logits: np.ndarray | None = None  # from before the validation images were trained on
         self._best_weights: dict[str, Tensor] = {}
-        self._labels = torch.from_numpy(data.labels).to(device())
+        self.task = task_of(data.problem, job.metric)
+        self._truth = torch.from_numpy(self.task.for_loss(data.truth)).to(device())
+        self._grid = (volume.rows, volume.columns) if (volume := architecture.volume) else None
         self._loss_sum = torch.zeros((), device=device())
         self._noted_at = 0  # the step up to which the loss is in the curve
         self._begin()
@@ -111,7 +113,7 @@ class Trainer:
         elif self.job.weights and not self.progress.restarts:
             network.load_state_dict(load(self.job.weights))
         elif isinstance(architecture.layers[-2:][0], Subnetwork) and not self.job.checkpoint:
-            start_head(network, self.data, self.train, self.recipe)
+            start_head(network, self.data, self.task, self.train, self.recipe)
         self._optimiser = Optimiser(trained.train(), self.recipe)
 
     def _stepper(self, calm: bool) -> Callable[[Tensor], None]:
@@ -125,11 +127,11 @@ class Trainer:
     def _step(self, augmentation: Recipe, batch: Tensor, levels: Tensor | None = None) -> None:
         indices, phases = batch
         images = self.images[indices] if levels is None else self.images.prepared(levels)
-        images = augment(images, phases, augmentation, self.images.extremes)
+        images = augment(images, phases, augmentation, self.images.extremes, self._grid)
         with autocast(self.recipe.precision):
             logits = self._classify(images).float()
             distilled = self._distillation(indices, images) if self._distillation else None
-        loss = F.cross_entropy(logits, self._labels[indices], label_smoothing=self.recipe.label_smoothing)
+        loss = LOSSES[self.task.loss](logits, self._truth[indices], self.recipe.label_smoothing).mean()
         (loss if distilled is None else loss + distilled).backward()
         self._optimiser.step()
         self._loss_sum += loss.detach()
@@ -222,7 +224,9 @@ class Trainer:
         if share < recipe.warmup:
             return factor * max(share / recipe.warmup, 0.05)
         if recipe.schedule == "step":
-            return factor * recipe.step_factor ** (self.progress.step * self.batch / len(self.train) // recipe.step_epochs)
+            return factor * recipe.step_factor ** (
+                self.progress.step * self.batch / len(self.train) // recipe.step_epochs
+            )
         return factor * ((1 - share) / (1 - recipe.warmup) if recipe.schedule == "linear" else 1.0)
 
     def _scoring_steps(self) -> float:
@@ -245,15 +249,14 @@ class Trainer:
         now = self.progress
         if not (self.fidelity.stop_hopeless and 0.5 <= now.share < 0.7 and now.step >= 30):
             return False
-        odds = np.bincount(self.data.labels[self.train], minlength=self.data.problem.classes) + 1e-9
-        odds **= 1 - self.recipe.balance
-        smoothing = self.recipe.label_smoothing
-        targets = (1 - smoothing) * odds / odds.sum() + smoothing / len(odds)
-        return bool(min(loss for _, loss in now.curve[-3:]) > -0.998 * targets @ np.log(targets))
+        guessing = self.task.guessing_loss(
+            self.data.truth[self.train], self.recipe.balance, self.recipe.label_smoothing
+        )
+        return bool(min(loss for _, loss in now.curve[-3:]) > 0.998 * guessing)
 
     def score_validation(self) -> np.ndarray:
         """With the mirrored views, if they earn their latency."""
-        job, labels = self.job, self.data.labels[self.val]
+        job = self.job
         views = [
             logits_of(self.network, self.images, self.val, self.recipe.precision, [view], pass_share=job.pass_share)
             for view in job.trial.test_time_flips
@@ -262,21 +265,18 @@ class Trainer:
         if not np.isfinite(logits).all():
             raise DivergedError("its outputs aren't finite")
         if len(views) > 1:
-            earned = metrics.views_earn_their_latency(views[0], logits, labels, job.metric, job.trial)
+            earned = self.task.views_earn_their_latency(views[0], logits, self.data.truth[self.val], job.trial)
             self.progress.views_dropped = not earned
         return views[0] if self.progress.views_dropped else logits
 
-    def _validation_score(self, metric: str | None = None) -> float:
-        probabilities = metrics.softmax(self.score_validation())
-        return metrics.score(probabilities, self.data.labels[self.val], metric or self.job.metric)
+    def _validation_score(self) -> float:
+        return self.task.score(self.score_validation(), self.data.truth[self.val])
 
     def _worth_restarting(self) -> bool:
         """If it is still at chance."""
         if self.progress.restarts >= self.recipe.restarts or self.progress.share >= 0.5:
             return False
-        labels = self.data.labels[self.val]
-        chance = 1 / len(np.unique(labels))
-        return self._validation_score("balanced_accuracy") < chance + math.sqrt(chance * (1 - chance) / len(labels))
+        return not self.task.has_learned(self.score_validation(), self.data.truth[self.val])
 
     def _out_of_patience(self, epoch: int) -> bool:
         now = self.progress

@@ -10,7 +10,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from convsmith import metrics
 from convsmith.core.architecture import Architecture
 from convsmith.core.recipe import Recipe
 from convsmith.core.trial import Result
@@ -27,11 +26,13 @@ from convsmith.core.work import (
 from convsmith.families import FAMILIES
 from convsmith.families.local import Attended
 from convsmith.modules.network import to_bytes
+from convsmith.runtime.familiar import map_statistics
+from convsmith.tasks import task_of
 from convsmith.training.attending import fit_attention
 from convsmith.training.distilling import principal_axes, projected, trained_teacher
 from convsmith.training.hardware import hardware
 from convsmith.training.images import images_of
-from convsmith.training.probe import features_of, fit_probe
+from convsmith.training.probe import features_of, fit_probe, passes
 from convsmith.training.scoring import symmetries_of
 from convsmith.training.trainer import Trainer
 
@@ -60,7 +61,7 @@ def teach(data: TrainingData, job: Assignment) -> tuple[Result, Teacher]:
             indices = indices[: len(features)]
         else:
             _, logits, indices, features, _ = fit_probe(data, job, deadline)
-            result = scored(logits, data.labels[: len(logits)], job)
+            result = scored(data, logits, np.arange(len(logits)), job)
         axes = principal_axes(features[torch.from_numpy(data.folds[indices] > 0)])
         return result, Teacher(
             indices, projected(features, axes).half().cpu().numpy(), axes.cpu().numpy(), text, weights
@@ -95,10 +96,11 @@ def _set_up(data: TrainingData, job: Assignment) -> float | None:
     return fidelity.seconds + min(time.monotonic(), began + job.spare_seconds)
 
 
-def scored(logits: np.ndarray, labels: np.ndarray, job: Assignment) -> Result:
-    score = metrics.score(metrics.softmax(logits.astype(np.float64)), labels, job.metric)
-    merit = metrics.merit(logits, labels, job.metric) if job.smooth_score else score
-    return Result("done", score, merit - job.complexity_penalty, len(labels))
+def scored(data: TrainingData, logits: np.ndarray, indices: np.ndarray, job: Assignment) -> Result:
+    task, truth = task_of(data.problem, job.metric), data.truth[indices]
+    score = task.score(logits, truth)
+    merit = task.merit(logits, truth) if job.smooth_score else score
+    return Result("done", score, merit - job.complexity_penalty, len(truth))
 
 
 def _sets_record(result: Result, job: Assignment) -> bool:
@@ -109,7 +111,7 @@ def _probe(data: TrainingData, job: Assignment, deadline: float | None) -> Outco
     began = time.monotonic()
     fit = fit_attention if job.trial.family == Attended.name else fit_probe
     head, logits, indices, features, views_dropped = fit(data, job, deadline)
-    result = replace(scored(logits, data.labels[: len(logits)], job), views_dropped=views_dropped)
+    result = replace(scored(data, logits, np.arange(len(logits)), job), views_dropped=views_dropped)
     speed = 0 if job.known else len(indices) * len(job.trial.test_time_flips) / (time.monotonic() - began)
     result = replace(result, images=len(indices), images_per_second=speed)
     weights = to_bytes(head) if _sets_record(result, job) else None
@@ -124,9 +126,15 @@ def _packed(data: TrainingData, indices: np.ndarray, features: torch.Tensor) -> 
 def _sample_of_features(trainer: Trainer, images_trained: int) -> ImageFeatures | None:
     """For telling unfamiliar images, at a small share of the training's cost. The least trained on come first."""
     data, network = trainer.data, trainer.network
+    indices = np.arange(min(len(data.rows), int(np.clip(images_trained / 20, FAMILIAR_IMAGES / 4, FAMILIAR_IMAGES))))
+    if network.early:
+        first = network.layers[: network.early]
+        with torch.no_grad():
+            maps = passes(network, first, data, indices, trainer.recipe)
+            found = np.concatenate([map_statistics(own.float().cpu().numpy()) for own in maps])
+        return ImageFeatures(data.rows[indices], found, early=True)
     if len(network.layers) == 1 or network.layers[-1].in_features > _WIDEST_FEATURES:  # type: ignore[operator]
         return None
-    indices = np.arange(min(len(data.rows), int(np.clip(images_trained / 20, FAMILIAR_IMAGES / 4, FAMILIAR_IMAGES))))
     return _packed(data, indices, features_of(network, data, indices, trainer.recipe, None))
 
 
@@ -145,7 +153,7 @@ def _train(data: TrainingData, job: Assignment, deadline: float | None) -> Outco
         all_indices.append(val)
     progress, logits = trainer.progress, all_logits[-1]
     result = replace(
-        scored(np.concatenate(all_logits), data.labels[np.concatenate(all_indices)], job),
+        scored(data, np.concatenate(all_logits), np.concatenate(all_indices), job),
         state="stopped" if progress.cut_short else "done",
         views_dropped=progress.views_dropped,
         images=progress.step * trainer.batch,
@@ -157,7 +165,7 @@ def _train(data: TrainingData, job: Assignment, deadline: float | None) -> Outco
     if job.check_symmetries:
         few = val[:_SYMMETRY_IMAGES]
         found = symmetries_of(
-            trainer.network, trainer.images, few, data.labels[few], logits[: len(few)], job.pass_share
+            trainer.network, trainer.images, few, trainer.task, data.truth[few], logits[: len(few)], job.pass_share
         )
         result = replace(result, symmetries=found)
     outcome = Outcome(result, logits, to_bytes(trainer.network.state_dict()))

@@ -51,7 +51,7 @@ def find_relations(samples: list[Sample], pixels: np.ndarray, labels: np.ndarray
     if guess in ("all", "pixels"):
         by_pixels = list(_by_pixels(samples, pixels, labels, np.setdiff1d(distinct, list(fillers))))
     copies, twins = ([pair for found in by_pixels[:kinds] for pair in found.pairs] for kinds in (1, 2))
-    columns, paths = _by_names(samples) if guess in ("all", "names") else ([], [])
+    columns, paths = _by_names(samples, labels) if guess in ("all", "names") else ([], [])
     guesses = [found for found in by_pixels[:1] + columns + by_pixels[1:] + paths if found.pairs]
     return Relations(known + duplicates, names, duplicates, copies, twins, guesses, findings)
 
@@ -124,8 +124,12 @@ def _by_pixels(samples: list[Sample], pixels: np.ndarray, labels: np.ndarray, ro
     yield Guess("frames in sequence", [(int(rows[a]), int(rows[b])) for a, b in found])
 
 
-def _by_names(samples: list[Sample]) -> tuple[list[Guess], list[Guess]]:
+def _by_names(samples: list[Sample], strata: np.ndarray) -> tuple[list[Guess], list[Guess]]:
     entries = [sample.entry._replace(label=sample.entry.merged_from or sample.entry.label) for sample in samples]
+    if len({sample.entry.label for sample in samples}) > len(
+        np.unique(strata)
+    ):  # each patient may have a label of their own
+        entries = [entry._replace(label=str(own)) for entry, own in zip(entries, strata.tolist(), strict=True)]
     # Where --group-pattern has read the paths, there is nothing left in them to guess.
     paths = [e.path if isinstance(e.source, Patch) and not e.by_pattern else "" for e in entries]
     labels, splits = [entry.label for entry in entries], [entry.split for entry in entries]
