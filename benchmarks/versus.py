@@ -2,7 +2,7 @@
 
 FOLDER holds the sets, each with `train` and `test` as class folders or `.npz` files. RIVALS holds scripts that take
 SET SECONDS [SIDE] and print JSON with `accuracy` and `balanced`. Everyone trains on all of `train`, and scoring `test`
-is outside everyone's time.
+is outside everyone's time. The part `rivals` measures the scripts alone. AutoGluon needs an environment of its own.
 """
 
 import argparse
@@ -18,25 +18,36 @@ from harness import CONVSMITH, HERE, RESULTS, commit, print_table, saved, timed
 SECONDS = 120
 # For each set, the scripts that are likeliest to do best, some with a side.
 SETS = {
-    "cifar10": ("linear_probe", "fixed_net"),
-    "flowers": ("linear_probe", "mobile_probe 288"),
-    "grocery": ("linear_probe", "pretrained", "mobile 224"),
-    "eurosat": ("linear_probe", "pretrained", "fixed_net"),
-    "gtsrb": ("pretrained", "fixed_net"),
-    "elpv": ("linear_probe", "pretrained", "fixed_net", "tiled 288"),
+    "cifar10": ("linear_probe",),
+    "flowers": ("linear_probe",),
+    "grocery": ("mobile 224", "linear_probe"),
+    "eurosat": ("fixed_net", "pretrained"),
+    "gtsrb": ("fixed_net", "pretrained"),
+    "elpv": ("linear_probe", "pretrained"),
     "kolektorsdd": ("tiled 512",),
-    "bach": ("linear_probe",),
+    "bach": ("linear_probe", "tiled 640"),
     "histology": ("linear_probe", "pretrained"),
-    "breastmnist": ("linear_probe", "fixed_net"),
+    "breastmnist": ("fixed_net", "linear_probe"),
 }
 RIVAL_KEYS = {"accuracy": "accuracy", "balanced_accuracy": "balanced"}
 
 
-def rival(scripts, name, folder, side=None):
+def rival(scripts, name, folder, side=None, python=None):
     def measure():
-        return json.loads(timed(sys.executable, scripts / f"{name}.py", folder, SECONDS, *[side] * bool(side))[0])
+        runner = [python or sys.executable] + [HERE / "same_arithmetic.py"] * (name == "linear_probe")
+        printed, _ = timed(*runner, scripts / f"{name}.py", folder, SECONDS, *[side] * bool(side))
+        return json.loads(printed.splitlines()[-1])
 
     return saved("rivals", measure, rival=name, data=folder.name, seconds=SECONDS, side=side)
+
+
+def experts(args, name):
+    scripts = (text.split() for text in SETS[name])
+    return {script: rival(args.rivals, script, args.folder / name, *map(int, side)) for script, *side in scripts}
+
+
+def autogluon(args, name):
+    return rival(args.rivals, "autogluon_default", args.folder / name, python=args.autogluon)
 
 
 def split_of(folder, split):
@@ -78,25 +89,28 @@ def against_rivals(args, seconds):
     """Half an image is added to both sides' errors, or a flawless score would have no ratio."""
     rows, ratios = [], []
     for name in args.sets:
-        run, folder = ours(args.folder / name, seconds), args.folder / name
-        scripts = (text.split() for text in SETS[name])
-        results = {script: rival(args.rivals, script, folder, *map(int, side)) for script, *side in scripts}
-        theirs, best = max((result[RIVAL_KEYS[run["metric"]]], script) for script, result in results.items())
+        run = ours(args.folder / name, seconds)
+        metric = RIVAL_KEYS[run["metric"]]
+        theirs, best = max((result[metric], script) for script, result in experts(args, name).items())
+        automl = percent(autogluon(args, name)[metric]) if args.autogluon else ""
         half = 0.5 / run["scores"]["images"]
         ratios.append((1 - run["score"] + half) / (1 - theirs + half))
         model = f"{run['size_mb']:.0f}", f"{run['latency_ms']:.3g}", round(run["seconds"])
-        rows.append((f"`{name}`", percent(run["score"]), percent(theirs), f"`{best}`", f"{ratios[-1]:.2f}", *model))
-    header = f"{seconds} s", "convsmith", "The best rival", "Which is", "Ratio of errors", "MB", "ms", "Seconds"
-    print_table(header, [*rows, ("Geometric mean", "", "", "", f"{geometric_mean(ratios):.2f}", "", "", "")])
+        rows.append((f"`{name}`", percent(run["score"]), *model, automl, percent(theirs), best, f"{ratios[-1]:.2f}"))
+    header = f"{seconds} s", "convsmith", "MB", "ms", "Seconds", "AutoGluon", "The best script", "Which is", "Ratio"
+    print_table(header, [*rows, ("Geometric mean", *[""] * 7, f"{geometric_mean(ratios):.2f}")])
 
 
 def main():
     parts = {"120s": lambda args: against_rivals(args, 120), "40s": lambda args: against_rivals(args, 40)}
+    parts["rivals"] = lambda args: [experts(args, name) for name in args.sets]
+    parts["autogluon"] = lambda args: [autogluon(args, name) for name in args.sets]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=lambda path: Path(path).resolve())
     parser.add_argument("rivals", type=lambda path: Path(path).resolve())
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--sets", nargs="+", default=SETS, choices=SETS)
+    parser.add_argument("--autogluon", metavar="PYTHON", help="the interpreter that has it")
     args = parser.parse_args()
     for part in args.parts:
         parts[part](args)
