@@ -25,7 +25,7 @@ SETS = {
     "gtsrb": ("fixed_net", "pretrained"),
     "elpv": ("linear_probe", "pretrained"),
     "kolektorsdd": ("tiled 512",),
-    "bach": ("linear_probe", "tiled 640"),
+    "bach": ("linear_probe",),
     "histology": ("linear_probe", "pretrained"),
     "breastmnist": ("fixed_net", "linear_probe"),
 }

@@ -17,7 +17,7 @@ from convsmith.core.config import Config
 from convsmith.core.layers import Conv, Shape
 from convsmith.core.trial import Result
 from convsmith.core.work import Machine, Outcome, Problem
-from convsmith.engine.choosing import _standard_error, combined
+from convsmith.engine.choosing import _standard_error, choose, combined
 from convsmith.engine.context import PlanningContext, candidate_of
 from convsmith.engine.costs import Costs
 from convsmith.engine.finishing import Finisher
@@ -103,6 +103,33 @@ def test_a_family_has_its_say_by_the_error_of_its_average(tmp_path):
     # Its 40 images can't show an error under 5%, which keeps the flawless family from having all the say.
     assert choice.scales[0] / 20 < choice.scales[2] < choice.scales[0] / 5
     assert (metrics.softmax(choice.logits).round() == truth).all()
+
+
+def finished_with(history, text, logits, merit, **recipe):
+    outcome = Outcome(Result("done", merit, merit, len(logits)), logits, b"weights")
+    return history.close(history.add(replace(trial_of(text, **recipe), stage="finish")), outcome, 0)
+
+
+def test_a_family_that_was_cross_validated_is_weighted_by_all_of_its_images(tmp_path):
+    """Both are flawless on the 40 validation images, and only one is known to be so on 200."""
+    context, history = context_of(tmp_path / "data"), TrialHistory(Store.create(tmp_path))
+    truth = np.eye(2)[context.data.labels]
+    frozen = finished_with(history, "Pretrained(resnet18,3) Softmax(2)", truth, 1, unfreeze=0)
+    trained = finished_with(history, TWO_STAGES, truth[:40], 1)
+    scales = combined([frozen, trained], history, context).scales
+    calibrated = [context.task.scale(truth[:count], context.data.labels[:count]) for count in (200, 40)]
+    assert scales[0] / scales[1] == pytest.approx(calibrated[0] / calibrated[1] * (200 / 40) ** 2, rel=0.05)
+
+
+@pytest.mark.parametrize(("mends_errors", "members", "calibrated_on"), [(False, 1, 200), (True, 2, 40)])
+def test_a_member_must_earn_the_loss_of_cross_validation(tmp_path, mends_errors, members, calibrated_on):
+    context, history = context_of(tmp_path / "data"), TrialHistory(Store.create(tmp_path))
+    truth = np.eye(2)[context.data.labels]
+    noisy = truth + 0.6 * np.random.default_rng(0).normal(size=truth.shape)
+    finished_with(history, "Resize(32,32) Pretrained(resnet18,3) Softmax(2)", noisy, 0.9, unfreeze=0)
+    finished_with(history, TWO_STAGES, (truth if mends_errors else noisy)[:40], 0.8)
+    choice = choose(history, context)
+    assert (len(choice.trials), len(choice.logits)) == (members, calibrated_on)
 
 
 def test_more_time_gives_a_larger_teacher_and_too_little_none(tmp_path):

@@ -12,6 +12,7 @@ from convsmith.engine.history import TrialHistory
 from convsmith.tasks.base import Calibration
 
 _MOST_PARAMS = 450_000_000  # one ONNX file holds 2 GB
+_FEW_IMAGES = 200  # to judge members on: they may not show an error of 1%
 
 
 @dataclass(frozen=True)
@@ -25,19 +26,25 @@ def combined(trials: list[Trial], history: TrialHistory, context: PlanningContex
     """Calibrate each member, give each family a say that falls with its average's error, and calibrate the whole."""
     stored = list(map(history.logits, trials))
     count, task = min(map(len, stored)), context.task
-    truth, logits = context.data.truth[:count], np.array([own[:count] for own in stored], np.float64)
-    scales = np.array([task.scale(own, truth) for own in logits])
-    families, weights = np.array([trial.family for trial in trials]), np.zeros(len(trials))
-    least_error = max(0.01, 2 / task.effective_images(truth))  # that so few images may not show
-    for family in set(families):
+    scales, weights = np.zeros((2, len(trials)))
+    for family in {trial.family for trial in trials}:
+        kin = [place for place, trial in enumerate(trials) if trial.family == family]
+        # All are judged on the same images, unless those are few and this family was cross-validated on more.
+        seen = min(len(stored[place]) for place in kin) if _are_few(context, count) else count
+        truth, logits = context.data.truth[:seen], np.array([stored[place][:seen] for place in kin], np.float64)
+        scales[kin] = [task.scale(own, truth) for own in logits]
         # Its members' errors partly cancel, so each alone would undersell it.
-        kin = families == family
-        merit = task.merit(np.tensordot(scales[kin], logits[kin], 1) / kin.sum(), truth)
-        weights[kin] = 1 / (1 - merit + least_error) ** 2 / kin.sum()
+        merit = task.merit(np.tensordot(scales[kin], logits, 1) / len(kin), truth)
+        least_error = 2 / min(task.effective_images(truth), _FEW_IMAGES)  # that so few images may not show
+        weights[kin] = 1 / (1 - merit + least_error) ** 2 / len(kin)
     scales *= weights / weights.sum()
-    total = np.tensordot(scales, logits, 1)
-    overall = task.scale(total, truth)
+    total = np.tensordot(scales, [own[:count] for own in stored], 1)
+    overall = task.scale(total, context.data.truth[:count])
     return Choice(trials, (overall * scales).tolist(), overall * total)
+
+
+def _are_few(context: PlanningContext, count: int) -> bool:
+    return context.task.effective_images(context.data.truth[:count]) < _FEW_IMAGES
 
 
 def calibration_of(choice: Choice, context: PlanningContext) -> Calibration:
@@ -55,6 +62,18 @@ def _loss_gap(first: Choice, second: Choice, context: PlanningContext) -> tuple[
     count = min(len(first.logits), len(second.logits))
     gaps = _losses(first, context, count) - _losses(second, context, count)
     return float(gaps.sum()), float(gaps.std() * np.sqrt(count))
+
+
+def _is_worth_adding(choice: Choice, wider: Choice, context: PlanningContext) -> bool:
+    """A member without cross-validation leaves only the validation images to calibrate on, so its gain must show."""
+    count = len(wider.logits)
+    if count < len(choice.logits) and _are_few(context, count):
+        gap, error = _loss_gap(choice, wider, context)
+        if gap <= error:
+            return False
+    before, after = (_losses(one, context, count) for one in (choice, wider))
+    quick, slow = (sum(map(context.costs.latency, one.trials)) for one in (choice, wider))
+    return metrics.earns_its_latency(before, after, quick, slow)
 
 
 def _standard_error(trial: Trial, context: PlanningContext) -> float:
@@ -77,14 +96,14 @@ def choose(
     if not finished:
         return combined(leaders[:1], history, context) if leaders else None
     choice = combined(finished[:1], history, context)
-    for trial in finished[1 : 1 if context.limited else None]:
+    # Those that can be judged on every image go first.
+    others = sorted(finished[1:], key=lambda trial: trial.result.scored_on < len(context.data.rows))
+    for trial in () if context.limited else others:
         params = sum(member.params for member in (*choice.trials, trial))
         in_time = seconds is None or sum(map(context.costs.delivery, (*choice.trials, trial))) <= 1.25 * seconds
         if len(choice.trials) < context.config.plan.ensemble and params < _MOST_PARAMS and in_time:
             wider = combined([*choice.trials, trial], history, context)
-            losses = (_losses(one, context, len(wider.logits)) for one in (choice, wider))
-            latencies = (sum(map(context.costs.latency, one.trials)) for one in (choice, wider))
-            choice = wider if metrics.earns_its_latency(*losses, *latencies) else choice  # type: ignore[arg-type]
+            choice = wider if _is_worth_adding(choice, wider, context) else choice
     if leaders:  # a finish can go wrong, or be cut short. The leader's score is flattered by having been picked.
         fallback = combined(leaders[:1], history, context)
         gap, error = _loss_gap(choice, fallback, context)

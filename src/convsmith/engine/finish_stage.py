@@ -131,8 +131,8 @@ class FinishStage:
         members: list[Trial] = []
         for lane in plan.lanes:
             for job, seconds in lane[: 1 if self.context.timed else None]:
-                if seconds >= job.most_seconds:  # it stops when it is done, and shouldn't fall just short
-                    seconds = min(1.25 * seconds, plan.span)
+                if seconds >= job.most_seconds:  # it shouldn't fall just short
+                    seconds = min(job.family.stretch * seconds, plan.span)
                 member = finisher.member(job, seconds, [*started, *members], reason)
                 members.append(with_live_teaching(self.context, self.dispatcher.history.store.get("teacher"), member))
         return members

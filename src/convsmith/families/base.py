@@ -48,6 +48,7 @@ class Family(ABC):
     fit = "convsmith.training.trial:run_trial"  # what a worker calls with the data and an assignment
     iterative = True  # it learns in steps, and gains from seeing an image again
     useful_repeats = 1.0  # the repeats of an image after which most of that gain is had
+    stretch = 1.25  # on a member's planned time, where there is some to spare. It stops when it is done.
     carries_weights = False  # a new design can start from another's weights
     has_views = True  # its predictions can be averaged over mirrored images
     shows_symmetries = True  # by its answers for mirrored images. Having seen those in pretraining hides them.

@@ -14,6 +14,7 @@ from convsmith.spaces.pretrained import backbone_layers
 class Attended(Frozen):
     name = origin = "local"
     passes = 1.3  # with its head's training
+    stretch = 2.5  # its heads gain from further steps
     has_views = False
 
     def space(self, bounds: Bounds) -> NetworkSpace | None:

@@ -26,6 +26,7 @@ from convsmith.training.sampling import batches
 
 _BATCH, _RATE, _WEIGHT_DECAY = 16, 5e-3, 0.05
 _EPOCHS, _USUAL_STEPS, _FEWEST_STEPS = 10, 200, 100
+_FINISH_STEPS = 600  # if there is time: finding the few places that matter takes most of the usual steps
 _READING_SHARE = 0.75  # of the time
 _SCALING_IMAGES = 8
 
@@ -118,7 +119,8 @@ def _fitted(
     trained = nn.ModuleList([attention, linear]).to(device())
     optimiser = torch.optim.AdamW(trained.parameters(), weight_decay=_WEIGHT_DECAY, fused=True)
     usable = np.flatnonzero((folds > 0) | (heads > 1))
-    steps, began = max(_USUAL_STEPS, _EPOCHS * len(usable) // _BATCH), time.monotonic()
+    wanted = _FINISH_STEPS if deadline and job.trial.stage == "finish" else _USUAL_STEPS
+    steps, began = max(wanted, _EPOCHS * len(usable) // _BATCH), time.monotonic()
     for step, (rows, _) in enumerate(batches(usable, labels, min(_BATCH, len(usable)), recipe.balance, job.seed)):
         by_clock = (time.monotonic() - began) / max(deadline - began, 1e-3) if deadline else 0
         if (share := max(step / steps, min(by_clock, step / _FEWEST_STEPS))) >= 1:
