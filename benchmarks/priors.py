@@ -22,6 +22,7 @@ UNFITTED["healing"] = [-0.25, 0.3]  # from one healed and one frozen sub-network
 # From grouped cross-validation within the training images of five sets, with little to go by.
 UNFITTED |= {"detail": [-0.2, 0.4], "pooling:": [0.15, 0.15], "local:": [0.0, 0.3]}
 UNFITTED |= {"local": [0.0, 1.2], "local.images": [-0.35, 0.2], "local.coarse": [0.8, 0.6]}
+UNFITTED["volumetric"] = [-0.3, 0.6]
 POOLED = ("design:", "head start:")  # a search meets new designs, so all share one prior
 
 

@@ -270,6 +270,35 @@ def test_a_plan_fits_its_seconds_with_delivery(tmp_path, seconds, lanes):
     assert 0 < max(sum(own for _, own in lane) for lane in plan.lanes) <= seconds - delivery + 1e-9
 
 
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_a_lucky_short_trial_does_not_get_the_whole_finish(tmp_path, lanes):
+    results = [(TWO_STAGES, 1, 500, 0.9), ("Resize(56,56) Pretrained(dinov2_small,12) Softmax(2)", 0, 200, 0.8)]
+    standings = standings_of(tmp_path, results)
+    plan = Finisher(standings, True).plan(standings.finalists(), [], 90, 8, [lanes])
+    assert {job.family.name for lane in plan.lanes for job, _ in lane} == {"scratch", "frozen"}
+
+
+@pytest.mark.parametrize(
+    ("backbones", "options", "offered"),
+    [(["dinov2_small"], {}, True), ([], {}, False), (["dinov2_small"], {"space": "modern"}, False)],
+)
+def test_the_strongest_start_can_be_finished_untried_where_the_space_has_it(tmp_path, backbones, options, offered):
+    history = standings_of(tmp_path, [(TWO_STAGES, 1, 500, 0.8)]).history
+    standings = Standings(context_of(tmp_path / "again", backbones, **options), history)
+    jobs = Finisher(standings, True).jobs(standings.finalists(), 2, 60)
+    assert any("dinov2_small" in job.sketch.architecture for job in jobs) == offered
+
+
+def test_under_balanced_accuracy_images_count_by_the_rare_class(tmp_path):
+    """With shares of 0.9 and 0.1, its variance is that of 4 / (1 / 0.9 + 1 / 0.1) = 0.36 as many balanced images."""
+    context = context_of(tmp_path)
+    data = replace(context.data, labels=(np.arange(200) % 10 == 0).astype(int))
+    counted = [
+        replace(context, data=data, metric=name).effective_images(500) for name in ("accuracy", "balanced_accuracy")
+    ]
+    assert counted == [500, 180]
+
+
 def test_a_family_from_one_file_races_and_is_delivered(tmp_path, monkeypatch):
     monkeypatch.setitem(FAMILIES, NearestMean.name, NearestMean())
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)

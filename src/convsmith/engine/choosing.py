@@ -9,10 +9,10 @@ from convsmith import metrics
 from convsmith.core.trial import Trial
 from convsmith.engine.context import PlanningContext, candidate_of
 from convsmith.engine.history import TrialHistory
+from convsmith.engine.parameters import FEW_SCORED_IMAGES
 from convsmith.tasks.base import Calibration
 
 _MOST_PARAMS = 450_000_000  # one ONNX file holds 2 GB
-_FEW_IMAGES = 200  # to judge members on: they may not show an error of 1%
 
 
 @dataclass(frozen=True)
@@ -30,21 +30,17 @@ def combined(trials: list[Trial], history: TrialHistory, context: PlanningContex
     for family in {trial.family for trial in trials}:
         kin = [place for place, trial in enumerate(trials) if trial.family == family]
         # All are judged on the same images, unless those are few and this family was cross-validated on more.
-        seen = min(len(stored[place]) for place in kin) if _are_few(context, count) else count
+        seen = min(len(stored[place]) for place in kin) if context.are_few(count) else count
         truth, logits = context.data.truth[:seen], np.array([stored[place][:seen] for place in kin], np.float64)
         scales[kin] = [task.scale(own, truth) for own in logits]
         # Its members' errors partly cancel, so each alone would undersell it.
         merit = task.merit(np.tensordot(scales[kin], logits, 1) / len(kin), truth)
-        least_error = 2 / min(task.effective_images(truth), _FEW_IMAGES)  # that so few images may not show
+        least_error = 2 / min(task.effective_images(truth), FEW_SCORED_IMAGES)  # that so few images may not show
         weights[kin] = 1 / (1 - merit + least_error) ** 2 / len(kin)
     scales *= weights / weights.sum()
     total = np.tensordot(scales, [own[:count] for own in stored], 1)
     overall = task.scale(total, context.data.truth[:count])
     return Choice(trials, (overall * scales).tolist(), overall * total)
-
-
-def _are_few(context: PlanningContext, count: int) -> bool:
-    return context.task.effective_images(context.data.truth[:count]) < _FEW_IMAGES
 
 
 def calibration_of(choice: Choice, context: PlanningContext) -> Calibration:
@@ -67,7 +63,7 @@ def _loss_gap(first: Choice, second: Choice, context: PlanningContext) -> tuple[
 def _is_worth_adding(choice: Choice, wider: Choice, context: PlanningContext) -> bool:
     """A member without cross-validation leaves only the validation images to calibrate on, so its gain must show."""
     count = len(wider.logits)
-    if count < len(choice.logits) and _are_few(context, count):
+    if count < len(choice.logits) and context.are_few(count):
         gap, error = _loss_gap(choice, wider, context)
         if gap <= error:
             return False

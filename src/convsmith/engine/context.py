@@ -15,6 +15,7 @@ from convsmith.core.trial import Fidelity, Stage, Trial
 from convsmith.core.work import Assignment, Machine, TrainingData
 from convsmith.engine.costs import Costs
 from convsmith.engine.footprints import Footprints
+from convsmith.engine.parameters import FEW_SCORED_IMAGES
 from convsmith.engine.recipes import recipe_for
 from convsmith.engine.sharing import SharedFeatures
 from convsmith.families import FAMILIES, SCREENED, family_of, is_screened
@@ -71,6 +72,17 @@ class PlanningContext:
     @property
     def val_images(self) -> int:
         return len(self.data.folds) - self.train_images
+
+    def effective_images(self, count: int) -> int:
+        """What a score on this many is worth: less where the metric rests on a rare class."""
+        return max(1, round(count * self._effective_share))
+
+    @cached_property
+    def _effective_share(self) -> float:
+        return self.task.effective_images(self.data.truth) / len(self.data.truth)
+
+    def are_few(self, count: int) -> bool:
+        return self.effective_images(count) < FEW_SCORED_IMAGES
 
     @cached_property
     def usual_network(self) -> Candidate:

@@ -11,7 +11,9 @@ from convsmith.engine.parameters import INHERITED_RATE, MOST_REPEATS, VIEWS_SHAR
 from convsmith.engine.portfolio import Allocation, Portfolio
 from convsmith.engine.standings import Standings
 from convsmith.families import FAMILIES, family_of
+from convsmith.families.pretrained import backbone_of
 from convsmith.spaces.networks import Candidate
+from convsmith.spaces.pretrained import strongest_start
 
 _FEWEST_STEPS, _MOST_OVERRUN = 30, 2.0
 _WORTH_REFITTING = 0.04  # the validation split's share of the images
@@ -33,14 +35,25 @@ class Finisher:
 
     def jobs(self, finalists: Sequence[Trial], lanes: int, seconds: float) -> list[Job]:
         """Every size of each finalist that is within the limits. Failing that, the quickest."""
-        rungs: dict[Candidate, int] = {}
+        rungs: dict[Candidate, int | None] = {}
         for trial in finalists:
             rungs |= {rung: trial.id for rung in self.sizes(candidate_of(trial)) if rung not in rungs}
+        rungs = dict.fromkeys(self._untried()) | rungs
         context = self.standings.context
         fitting = [rung for rung in rungs if context.within_limits(rung.architecture)] or [
             min(rungs, key=lambda rung: context.latency(rung.architecture))
         ]
         return [self.job(rung, lanes, seconds, rungs[rung]) for rung in fitting]
+
+    def _untried(self) -> list[Candidate]:
+        """The strongest start may be too slow for a short trial, yet fit the finish. It then rests on the priors."""
+        context = self.standings.context
+        if not (self.grow and context.timed and context.config.space in ("auto", "pretrained")) or context.limited:
+            return []
+        start = strongest_start(context.data.problem)
+        name = backbone_of(start.architecture).name
+        tried = any(name in trial.architecture for trial in self.standings.history.of("find"))
+        return self.sizes(start) if name in context.backbones and not tried else []
 
     def job(self, candidate: Candidate, lanes: int, seconds: float, parent: int | None = None) -> Job:
         context, family = self.standings.context, family_of(candidate)

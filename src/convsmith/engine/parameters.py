@@ -15,6 +15,12 @@ CARRIED_SHARE = 1 / 3
 FEWEST_IMAGES = 400
 # ... but by no more than this, or one poor candidate would cost as much as a stage.
 MOST_STRETCH = 2.5
+# Fewer validation images may not show an error of 1%, so cross-validation is trusted over them.
+FEW_SCORED_IMAGES = 200
+# Trained networks' forecasts reach a long way from short trials, and with this chance all of them fall short ...
+SHORTFALL_CHANCE = 1 / 3
+# ... by this factor on their errors, by whether the validation images are few: a lead on those may be luck.
+SHORTFALL = {False: 2.0, True: 7.0}
 # The share of the budget by which each stage ends, whatever the forecast hopes: it may be wrong, and a finish is sure.
 LATEST_END = {"find": 0.18, "tune": 0.28}
 # Screening takes this share of the budget before those stages, or the second where there are no others.

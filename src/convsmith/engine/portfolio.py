@@ -8,7 +8,8 @@ import numpy as np
 
 from convsmith.engine.forecast import Forecast, log_error
 from convsmith.engine.jobs import Job
-from convsmith.engine.parameters import DIVERSITY_GAIN, ENSEMBLE_GAIN, LEAST_GAIN
+from convsmith.engine.parameters import DIVERSITY_GAIN, ENSEMBLE_GAIN, LEAST_GAIN, SHORTFALL, SHORTFALL_CHANCE
+from convsmith.families import FAMILIES
 from convsmith.families.base import Features
 
 _DRAWS = 64
@@ -39,10 +40,13 @@ class Portfolio:
         normal = np.random.default_rng(0).normal(size=(root.shape[1], _DRAWS // 2))
         # A member's luck helps only as far as the validation images will show it, and they have shown all they can
         # of one that has ended.
-        variance, images = np.square(root).sum(1), jobs[0].context.val_images
+        context = jobs[0].context
+        variance, images = np.square(root).sum(1), context.effective_images(context.val_images)
         shown = np.sqrt(variance / (variance + [forecast.noise(odds, images) for odds in mean]))
         shown[: len(members)] *= [running for _, _, running in members]
         draws = log_error(mean[:, None] + shown[:, None] * (root @ np.hstack([normal, -normal])))
+        can_hedge = not single and len({job.family.iterative for job in jobs}) > 1
+        self._shortfall = can_hedge * math.log(SHORTFALL[context.are_few(context.val_images)])
         self._members = [(family, draw) for (family, *_), draw in zip(members, draws, strict=False)]
         # Less training never helps, whatever a drawn slope says.
         longest_first = draws[len(members) :].reshape(len(jobs), _GRID, _DRAWS)[:, ::-1]
@@ -54,9 +58,15 @@ class Portfolio:
         return curve[int(at)] + (at % 1) * (curve[int(at) + 1] - curve[int(at)])
 
     def _value(self, members: Sequence[tuple[str, np.ndarray]]) -> float:
-        """A soft minimum: equal members help each other, and a weak one adds nothing."""
         if not members:
             return math.inf
+        if not self._shortfall:
+            return self._together(members)
+        short = [(family, draw + self._shortfall * FAMILIES[family].iterative) for family, draw in members]
+        return (1 - SHORTFALL_CHANCE) * self._together(members) + SHORTFALL_CHANCE * self._together(short)
+
+    def _together(self, members: Sequence[tuple[str, np.ndarray]]) -> float:
+        """A soft minimum: equal members help each other, and a weak one adds nothing."""
         if self._single:
             return float(np.min([draw for _, draw in members], 0).mean())
         families = [

@@ -139,7 +139,7 @@ class _KnowledgeGradient:
         mean, root = self._forecast(
             [job.features(job.images_in(seconds) + inherited), *self._options, *self._finishes(sizes, left)]
         )
-        noise = self._forecast.noise(mean[0], job.scored_on * job.fidelity.folds)
+        noise = self._forecast.noise(mean[0], job.context.effective_images(job.scored_on * job.fidelity.folds))
         shifts = root[1:] @ root[0] / math.sqrt(root[0] @ root[0] + noise)
         after = log_error(mean[1:, None] + shifts[:, None] * _OUTCOMES)
         # Against the present favourite under the same outcomes, so that only a change of mind counts.

@@ -68,7 +68,9 @@ class Standings:
             Observation(
                 self.features(trial),
                 1 - trial.merit if trial.scored else None,
-                trial.result.scored_on or min(trial.fidelity.val_images or context.val_images, context.val_images),
+                context.effective_images(
+                    trial.result.scored_on or min(trial.fidelity.val_images or context.val_images, context.val_images)
+                ),
             )
             for trial in self.trials
         ]

@@ -50,12 +50,14 @@ class Scratch(Family):
         design, size, area = _described(candidate.architecture, problem.shape)
         # Power laws, so that each gain flattens and never turns into a loss.
         seen, size = (1 - (max(images, 200) / 20_000) ** -0.3) / 0.3, max(1 - (size / 1e6) ** -0.25, -2)
+        detail = math.log(area / min(problem.shape.area, 64**2)) / 2
         return {
             "scratch": 1.0,
             "scratch.images": seen,
             "scratch.size": size,
             "scratch.size.images": size * seen,
-            "scratch.detail": math.log(area / min(problem.shape.area, 64**2)) / 2,
+            "scratch.detail": detail,
+            "scratch.detail.images": detail * seen,  # a coarse image is quick to learn, and then has no more to give
             f"design:{design}": 1.0,
             f"head start:{design}": 1 - 0.3 * seen,  # some designs are only quick to begin
         }
