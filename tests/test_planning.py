@@ -24,7 +24,7 @@ from convsmith.engine.finishing import Finisher
 from convsmith.engine.footprints import Footprints
 from convsmith.engine.forecast import Forecast, Observation
 from convsmith.engine.history import TrialHistory
-from convsmith.engine.portfolio import Portfolio
+from convsmith.engine.portfolio import Portfolio, _Member
 from convsmith.engine.recipes import recipe_for
 from convsmith.engine.standings import Standings
 from convsmith.engine.teaching import pretrained_teacher, wide_teacher
@@ -287,6 +287,14 @@ def test_the_strongest_start_can_be_finished_untried_where_the_space_has_it(tmp_
     standings = Standings(context_of(tmp_path / "again", backbones, **options), history)
     jobs = Finisher(standings, True).jobs(standings.finalists(), 2, 60)
     assert any("dinov2_small" in job.sketch.architecture for job in jobs) == offered
+
+
+def test_a_second_backbone_is_worth_more_than_the_first_at_another_size(tmp_path):
+    """n equal members divide the error by n to the power of the gain."""
+    standings = standings_of(tmp_path, [("Resize(56,56) Pretrained(dinov2_small,12) Softmax(2)", 0, 200, 0.8)])
+    portfolio = Portfolio(standings.forecast, Finisher(standings, True).jobs(standings.finalists(), 1, 60), [], False)
+    values = [portfolio._value([_Member("frozen", name, np.zeros(4)) for name in pair]) for pair in ("aa", "ab")]
+    assert np.exp(values) == pytest.approx([2**-0.03, 2**-0.11])
 
 
 def test_under_balanced_accuracy_images_count_by_the_rare_class(tmp_path):

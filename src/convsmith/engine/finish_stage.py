@@ -16,6 +16,8 @@ from convsmith.families import FAMILIES
 from convsmith.families.base import can_memorise
 from convsmith.store import trial_from
 
+_NEARLY = 0.9
+
 
 @dataclass
 class FinishStage:
@@ -131,7 +133,7 @@ class FinishStage:
         members: list[Trial] = []
         for lane in plan.lanes:
             for job, seconds in lane[: 1 if self.context.timed else None]:
-                if seconds >= job.most_seconds:  # it shouldn't fall just short
+                if seconds >= _NEARLY * job.most_seconds:  # it shouldn't fall just short
                     seconds = min(job.family.stretch * seconds, plan.span)
                 member = finisher.member(job, seconds, [*started, *members], reason)
                 members.append(with_live_teaching(self.context, self.dispatcher.history.store.get("teacher"), member))

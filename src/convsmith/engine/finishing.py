@@ -92,7 +92,7 @@ class Finisher:
     ) -> Allocation | None:
         """The best use of the seconds beside these members, if any gains. `idle` lanes are free, or else all."""
         standings, plans = self.standings, []
-        done = [(trial.family, standings.features(trial), not trial.scored) for trial in members]
+        done = [(trial, standings.features(trial)) for trial in members]
         repeats = {trial.architecture for trial in members if not FAMILIES[trial.family].iterative}
         for lanes in lane_counts:
             jobs = self.jobs(finalists, lanes, seconds)

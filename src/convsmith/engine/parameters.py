@@ -48,6 +48,8 @@ MOST_VETOES = 12
 FINALISTS = 3
 # With n equal members, an ensemble's error is n to the minus this power of one member's, as in the recorded curves.
 ENSEMBLE_GAIN = 0.11
+# The same for one frozen backbone at several sizes, which mostly errs on the same images.
+RESIZING_GAIN = 0.03
 # The same across families, whose errors are less alike.
 DIVERSITY_GAIN = 0.23
 # A further member must be expected to remove this share of the errors, since it makes the model larger and slower.

@@ -3,12 +3,22 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from convsmith.core.architecture import Architecture
+from convsmith.core.trial import Trial
 from convsmith.engine.forecast import Forecast, log_error
 from convsmith.engine.jobs import Job
-from convsmith.engine.parameters import DIVERSITY_GAIN, ENSEMBLE_GAIN, LEAST_GAIN, SHORTFALL, SHORTFALL_CHANCE
+from convsmith.engine.parameters import (
+    DIVERSITY_GAIN,
+    ENSEMBLE_GAIN,
+    LEAST_GAIN,
+    RESIZING_GAIN,
+    SHORTFALL,
+    SHORTFALL_CHANCE,
+)
 from convsmith.families import FAMILIES
 from convsmith.families.base import Features
 
@@ -26,28 +36,42 @@ class Allocation:
     span: float  # the seconds before delivery must begin
 
 
+class _Member(NamedTuple):
+    family: str
+    frozen: str | None  # its backbone, if that isn't trained
+    draws: np.ndarray  # of its log error
+
+
+def _frozen_backbone(family: str, architecture: Architecture) -> str | None:
+    return architecture.backbone.name if architecture.backbone and not FAMILIES[family].iterative else None
+
+
 class Portfolio:
     def __init__(
-        self, forecast: Forecast, jobs: Sequence[Job], members: Sequence[tuple[str, Features, bool]], single: bool
+        self, forecast: Forecast, jobs: Sequence[Job], members: Sequence[tuple[Trial, Features]], single: bool
     ) -> None:
-        """Each of the `members` has its family, and whether it is still running. A limit allows a `single` one."""
+        """The `members` have ended or are running. A limit allows a `single` one."""
         self.jobs, self._single = jobs, single
         self._grids = [
             np.linspace(math.log(min(50, job.most_images / 2)), math.log(job.most_images), _GRID) for job in jobs
         ]
         queries = [job.features(math.exp(x)) for job, grid in zip(jobs, self._grids, strict=True) for x in grid]
-        mean, root = forecast([features for _, features, _ in members] + queries)
+        mean, root = forecast([features for _, features in members] + queries)
         normal = np.random.default_rng(0).normal(size=(root.shape[1], _DRAWS // 2))
         # A member's luck helps only as far as the validation images will show it, and they have shown all they can
         # of one that has ended.
         context = jobs[0].context
         variance, images = np.square(root).sum(1), context.effective_images(context.val_images)
         shown = np.sqrt(variance / (variance + [forecast.noise(odds, images) for odds in mean]))
-        shown[: len(members)] *= [running for _, _, running in members]
+        shown[: len(members)] *= [not trial.scored for trial, _ in members]
         draws = log_error(mean[:, None] + shown[:, None] * (root @ np.hstack([normal, -normal])))
         can_hedge = not single and len({job.family.iterative for job in jobs}) > 1
         self._shortfall = can_hedge * math.log(SHORTFALL[context.are_few(context.val_images)])
-        self._members = [(family, draw) for (family, *_), draw in zip(members, draws, strict=False)]
+        self._members = [
+            _Member(trial.family, _frozen_backbone(trial.family, Architecture.parse(trial.architecture)), draw)
+            for (trial, _), draw in zip(members, draws, strict=False)
+        ]
+        self._kinds = [(job.family.name, _frozen_backbone(job.family.name, job.candidate.architecture)) for job in jobs]
         # Less training never helps, whatever a drawn slope says.
         longest_first = draws[len(members) :].reshape(len(jobs), _GRID, _DRAWS)[:, ::-1]
         self._curves = np.maximum.accumulate(longest_first, 1)[:, ::-1]
@@ -57,20 +81,24 @@ class Portfolio:
         at = min(max((math.log(self.jobs[place].images_in(seconds)) - grid[0]) / (grid[1] - grid[0]), 0), _GRID - 1.001)
         return curve[int(at)] + (at % 1) * (curve[int(at) + 1] - curve[int(at)])
 
-    def _value(self, members: Sequence[tuple[str, np.ndarray]]) -> float:
+    def _value(self, members: Sequence[_Member]) -> float:
         if not members:
             return math.inf
         if not self._shortfall:
             return self._together(members)
-        short = [(family, draw + self._shortfall * FAMILIES[family].iterative) for family, draw in members]
+        short = [own._replace(draws=own.draws + self._shortfall * FAMILIES[own.family].iterative) for own in members]
         return (1 - SHORTFALL_CHANCE) * self._together(members) + SHORTFALL_CHANCE * self._together(short)
 
-    def _together(self, members: Sequence[tuple[str, np.ndarray]]) -> float:
+    def _together(self, members: Sequence[_Member]) -> float:
         """A soft minimum: equal members help each other, and a weak one adds nothing."""
         if self._single:
-            return float(np.min([draw for _, draw in members], 0).mean())
+            return float(np.min([member.draws for member in members], 0).mean())
+        grouped: dict[str, dict[str | int, list[np.ndarray]]] = {}
+        for place, member in enumerate(members):
+            grouped.setdefault(member.family, {}).setdefault(member.frozen or place, []).append(member.draws)
         families = [
-            _soft_minimum([draw for family, draw in members if family == name], ENSEMBLE_GAIN) for name in dict(members)
+            _soft_minimum([_soft_minimum(sizes, RESIZING_GAIN) for sizes in networks.values()], ENSEMBLE_GAIN)
+            for networks in grouped.values()
         ]
         return float(_soft_minimum(families, DIVERSITY_GAIN).mean())
 
@@ -114,7 +142,7 @@ class Portfolio:
             if len(set(once)) < len(once) or (given := self._seconds(lanes, seconds, for_delivery)) is None:
                 return math.inf
             times = [own for lane in given for own in lane]
-            added = [(self.jobs[p].family.name, self._draws(p, own)) for p, own in zip(chosen, times, strict=True)]
+            added = [_Member(*self._kinds[p], self._draws(p, own)) for p, own in zip(chosen, times, strict=True)]
             return self._value(self._members + added) + LEAST_GAIN * len(chosen)
 
         def changed(lanes: Lanes, lane: int, turn: int) -> list[Lanes]:
