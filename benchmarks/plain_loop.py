@@ -4,6 +4,7 @@ It imports nothing of convsmith, so it shows whether a gap to the paper's figure
 """
 
 import argparse
+import ctypes
 import time
 from itertools import product
 
@@ -21,7 +22,7 @@ NETWORKS = {
     "second": ((32, 3), (36, 3), (48, 5), "pool"),
     "third": ((32, 3), (36, 3), (32, 5), (48, 5)),
 }
-STATED = {"rate": 1e-4, "epochs": 10, "scale": "standard", "augment": False, "norm": False}
+STATED = {"rate": 1e-4, "epochs": 10, "scale": "standard", "augment": False, "decay": False, "norm": False}
 RECIPES = {
     "As stated": {},
     "Pixels from 0 to 1": {"scale": "unit"},
@@ -29,7 +30,8 @@ RECIPES = {
     "A rate of 1e-3": {"rate": 1e-3},
     "100 epochs": {"epochs": 100},
     "100 epochs at 1e-3, mirrored and shifted": {"rate": 1e-3, "epochs": 100, "augment": True},
-    "The same with batch norm": {"rate": 1e-3, "epochs": 100, "augment": True, "norm": True},
+    "50 epochs from 2e-3 to zero, mirrored and shifted": {"rate": 2e-3, "epochs": 50, "augment": True, "decay": True},
+    "The same with batch norm": {"rate": 2e-3, "epochs": 50, "augment": True, "decay": True, "norm": True},
 }
 
 
@@ -48,7 +50,7 @@ def build(layers, norm):
         if isinstance(module, nn.Conv2d | nn.Linear):
             nn.init.xavier_uniform_(module.weight)
             nn.init.zeros_(module.bias)
-    return model.to(DEVICE)
+    return model.to(DEVICE, memory_format=torch.channels_last)
 
 
 def read(path, count=None):
@@ -57,13 +59,14 @@ def read(path, count=None):
     return images.permute(0, 3, 1, 2).float(), labels.long()
 
 
-def train(layers, splits, rate, epochs, scale, augment, norm):
+def train(layers, splits, rate, epochs, scale, augment, decay, norm):
     torch.manual_seed(0)
     began, (images, labels) = time.monotonic(), splits["train"]
     spread, centre = {"standard": torch.std_mean(images), "unit": (255, 0), "raw": (1, 0)}[scale]
     model = build(layers, norm)
     optimiser = torch.optim.Adam(model.parameters(), rate, fused=True)
-    for _ in range(epochs):
+    for epoch in range(epochs):
+        optimiser.param_groups[0]["lr"] = rate * (1 - decay * epoch / epochs)
         seen = (images - centre) / spread
         if augment:
             seen = torch.where(torch.rand(len(seen), 1, 1, 1, device=DEVICE) < 0.5, seen.flip(3), seen)
@@ -88,13 +91,16 @@ def main():
     parser.add_argument("train")
     parser.add_argument("test")
     parser.add_argument("--recipes", nargs="+", default=RECIPES, choices=RECIPES)
+    parser.add_argument("--networks", nargs="+", default=NETWORKS, choices=NETWORKS)
     args = parser.parse_args()
+    for threshold in (-1, -3):  # glibc's trim and mmap thresholds: each step would fault its buffers in again
+        ctypes.CDLL(None).mallopt(threshold, 2**30)
     splits, cells = {"train": read(args.train, IMAGES), "test": read(args.test)}, {}
-    for recipe, name in product(args.recipes, NETWORKS):
+    for recipe, name in product(args.recipes, args.networks):
         values = STATED | RECIPES[recipe]
         result = saved("plain_loop", lambda n=name, v=values: train(NETWORKS[n], splits, **v), network=name, **values)
         cells.setdefault(recipe, []).append(f"{100 * result['test']:.1f} ({100 * result['train']:.1f})")
-    print_table(("Test (and training) accuracy", *NETWORKS), [(recipe, *row) for recipe, row in cells.items()])
+    print_table(("Test (and training) accuracy", *args.networks), [(recipe, *row) for recipe, row in cells.items()])
 
 
 if __name__ == "__main__":

@@ -1,12 +1,15 @@
-"""Recover a planted network: `python benchmarks/planted.py repaired|noise|paper`.
+"""Recover a planted network: `python benchmarks/planted.py repaired|new|noise|paper`.
 
-`repaired` searches 259 structures for five narrow teachers, training a third of them. `noise` repeats the first
-teacher with noise on its outputs. `paper` is the experiment as the Q paper describes it, at `--scale`.
+`repaired` searches 259 structures for five narrow teachers, training a third of them. `new` draws five other teachers,
+on which nothing was tuned. `noise` repeats the first teacher with noise on its outputs. `paper` is the experiment as
+the Q paper describes it, at `--scale`.
 """
 
 import argparse
 import re
 import tempfile
+from itertools import product
+from random import Random
 
 from harness import print_table, saved
 from papers import scaled
@@ -44,6 +47,13 @@ REPAIRED = {
 }
 
 
+def new_teachers(seed):
+    """Of the form of the first five: two or three layers, of which one is a pool."""
+    layers = "Conv(4,3,1)", "Conv(4,4,1)", "Conv(4,5,1)", "Pool(2,2)", "Pool(3,2)", "Pool(5,3)"
+    every = (" ".join(own) for depth in (2, 3) for own in product(layers, repeat=depth))
+    return Random(seed).sample([text for text in every if text.count("Pool") == 1 and text not in TEACHERS], 5)
+
+
 def structure(architecture):
     """Layer types, order, kernels and pools. Widths can't be recovered."""
     return re.sub(r"Conv\(\d+,(\d+),1\)", r"Conv\1", architecture).replace("Softmax(4)", "").strip()
@@ -70,12 +80,14 @@ def run(teacher, planted, **options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("experiment", choices=["repaired", "noise", "paper"])
+    parser.add_argument("experiment", choices=["repaired", "new", "noise", "paper"])
+    parser.add_argument("--seed", type=int, default=0, help="that draws the new teachers")
     parser.add_argument("--scale", type=float, default=0.01, help="of the paper's version; 1 is its full size")
     parser.add_argument("--samples", type=int, default=64_000, help="for the repaired version")
     args = parser.parse_args()
     cases = {
         "repaired": [(teacher, 0.0) for teacher in TEACHERS],
+        "new": [(teacher, 0.0) for teacher in new_teachers(args.seed)],
         "noise": [(TEACHERS[0], noise) for noise in (0.0, 0.1, 0.5)],
         "paper": [(PAPER_TEACHER, noise) for noise in (0.1, 0.01)],
     }[args.experiment]

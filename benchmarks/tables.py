@@ -1,7 +1,8 @@
-"""The strategies on two tables of trained networks: `python benchmarks/tables.py FOLDER`.
+"""The strategies, and Optuna's, on tables of networks: `python benchmarks/tables.py FOLDER`.
 
-FOLDER holds `macro_cifar10.csv` (NAS-Bench-Macro) and `nb201_cifar10.csv` (NAS-Bench-201). A search sees one
-training seed's accuracy. The gap is the table's best mean accuracy less that of the network which the search picked.
+FOLDER holds `macro_cifar10.csv` (NAS-Bench-Macro) and `nb201_cifar10.csv` (NAS-Bench-201), of which a search sees one
+training seed's accuracy. The other tables are those that subnetwork_tables.py has recorded. The gap is a table's best
+mean score less that of the network which the search picked.
 """
 
 import argparse
@@ -10,65 +11,83 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
+from statistics import fmean, geometric_mean
 
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the seeds run side by side
 
-import numpy as np
-from harness import print_table, saved
+import optuna
+from harness import RESULTS, commit, print_table, saved
 
 import convsmith
-from convsmith.strategies import STRATEGIES
 
-TABLES = ("macro", "nb201")
+SAMPLERS = {"tpe": optuna.samplers.TPESampler, "gp": optuna.samplers.GPSampler}
+# Only a strategy with no schedule has a shorter search as the start of a longer one.
+TRIALS = {"bayes": (35, 50, 100), "tpe": (35, 100), "gp": (35, 50)}
+TRIALS |= dict.fromkeys(("qlearning", "hybrid", "evolution", "progressive", "controller", "random"), (100,))
+_SMALLEST_GAP = 0.01  # in the geometric mean, or one solved table would decide it
 
 
 @cache
 def read_table(path):
+    """Each point's scores."""
     with path.open() as file:
-        return {
-            row["code"]: [float(row[f"acc_{i}"]) for i in range(3) if row[f"acc_{i}"]] for row in csv.DictReader(file)
-        }
+        rows = list(csv.DictReader(file))
+    if "score" in rows[0]:
+        return {tuple(row.values())[:-1]: [float(row["score"])] for row in rows}
+    return {tuple(row["code"]): [float(row[f"acc_{i}"]) for i in range(3) if row[f"acc_{i}"]] for row in rows}
 
 
-def gap(job):
-    path, strategy, trials, seed, settings = job
+def by_optuna(sampler, score, space, trials):
+    """A repeat is free, as ours never repeat. It gives up after three times as many draws."""
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    study, tried = optuna.create_study(direction="maximize", sampler=sampler), {}
+    while len(tried) < trials and len(study.get_trials(deepcopy=False)) < 3 * trials:
+        trial = study.ask()
+        point = {name: trial.suggest_categorical(name, options) for name, options in space.items()}
+        study.tell(trial, tried.setdefault(tuple(point.values()), (point, score(point)))[1])
+    return list(tried.values())
+
+
+def gaps(job):
+    """After each number of trials."""
+    path, strategy, counts, seed, settings = job
     table = read_table(path)
-    length = len(next(iter(table)))
-    space = {f"position{i}": sorted({code[i] for code in table}) for i in range(length)}
+    space = {f"position{place}": sorted(set(options)) for place, options in enumerate(zip(*table, strict=True))}
 
-    def accuracy(point):
-        runs = table["".join(point.values())]
+    def score(point):
+        runs = table[tuple(point.values())]
         return runs[seed % len(runs)]
 
-    found = convsmith.optimize(accuracy, space, strategy=strategy, trials=trials, seed=seed, **settings)
-    return max(sum(runs) / len(runs) for runs in table.values()) - float(np.mean(table["".join(found.best.values())]))
+    if strategy in SAMPLERS:
+        tried = by_optuna(SAMPLERS[strategy](seed=seed), score, space, max(counts))
+    else:
+        tried = convsmith.optimize(score, space, strategy=strategy, trials=max(counts), seed=seed, **settings).trials
+    best, picks = max(map(fmean, table.values())), (max(tried[:count], key=lambda own: own[1]) for count in counts)
+    return [round(best - fmean(table[tuple(point.values())]), 4) for point, _ in picks]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--seeds", type=int, default=30)
-    parser.add_argument(
-        "--strategies", nargs="+", default=[name for name in STRATEGIES if name not in ("grid", "starts")]
-    )
+    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--strategies", nargs="+", default=TRIALS, choices=TRIALS)
     args = parser.parse_args()
+    paths = {name: args.folder / f"{name}_cifar10.csv" for name in ("macro", "nb201")}
+    paths |= {path.stem: path for path in sorted(RESULTS.glob("tables/*.csv"))}
     rows = []
     with ProcessPoolExecutor() as pool:
         for strategy in args.strategies:
-            for trials in (50, 100) if strategy == "bayes" else (100,):
-                means = []
-                for table in TABLES:
-                    jobs = [
-                        (args.folder / f"{table}_cifar10.csv", strategy, trials, seed, {}) for seed in range(args.seeds)
-                    ]
-                    key = {"table": table, "strategy": strategy, "trials": trials, "seeds": args.seeds}
-                    means.append(
-                        np.mean(saved("tables", lambda jobs=jobs: [round(g, 4) for g in pool.map(gap, jobs)], **key))
-                    )
-                rows.append(
-                    (f"`{strategy}`", trials, *(f"{mean:.3f}" for mean in means), f"{np.prod(means) ** 0.5:.3f}")
-                )
-    print_table(("Strategy", "Trials", *TABLES, "Geometric mean"), rows)
+            columns = []
+            for name, path in paths.items():
+                jobs = [(path, strategy, TRIALS[strategy], seed, {}) for seed in range(args.seeds)]
+                key = {"table": name, "strategy": strategy, "seeds": args.seeds}
+                key["version"] = optuna.__version__ if strategy in SAMPLERS else commit()
+                by_seed = saved("tables", lambda jobs=jobs: list(pool.map(gaps, jobs)), **key)
+                columns.append(map(fmean, zip(*by_seed, strict=True)))
+            for trials, *means in zip(TRIALS[strategy], *columns, strict=True):
+                overall = geometric_mean(max(mean, _SMALLEST_GAP) for mean in means)
+                rows.append((f"`{strategy}`", trials, *(f"{mean:.2f}" for mean in (*means, overall))))
+    print_table(("Strategy", "Trials", *paths, "Geometric mean"), rows)
 
 
 if __name__ == "__main__":
