@@ -30,8 +30,8 @@ RECIPES = {
     "A rate of 1e-3": {"rate": 1e-3},
     "100 epochs": {"epochs": 100},
     "100 epochs at 1e-3, mirrored and shifted": {"rate": 1e-3, "epochs": 100, "augment": True},
-    "50 epochs from 2e-3 to zero, mirrored and shifted": {"rate": 2e-3, "epochs": 50, "augment": True, "decay": True},
-    "The same with batch norm": {"rate": 2e-3, "epochs": 50, "augment": True, "decay": True, "norm": True},
+    "25 epochs from 2e-3 to zero, mirrored and shifted": {"rate": 2e-3, "epochs": 25, "augment": True, "decay": True},
+    "The same with batch norm": {"rate": 2e-3, "epochs": 25, "augment": True, "decay": True, "norm": True},
 }
 
 
