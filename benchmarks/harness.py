@@ -1,6 +1,7 @@
 """What the benchmarks share: results that are saved as they come, and timing a command."""
 
 import argparse
+import ctypes
 import json
 import os
 import subprocess
@@ -29,6 +30,12 @@ def saved(benchmark, measure, **key):
         print(json.dumps({"key": key, "result": result}), file=file)
     print(key, str(result)[:400], file=sys.stderr, flush=True)
     return result
+
+
+def keep_freed_memory():
+    """Raise glibc's trim and mmap thresholds, as our workers do, or each step would fault its buffers in again."""
+    for threshold in (-1, -3):
+        ctypes.CDLL(None).mallopt(threshold, 2**30)
 
 
 def commit():

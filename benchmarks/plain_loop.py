@@ -4,14 +4,13 @@ It imports nothing of convsmith, so it shows whether a gap to the paper's figure
 """
 
 import argparse
-import ctypes
 import time
 from itertools import product
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from harness import print_table, saved
+from harness import keep_freed_memory, print_table, saved
 from torch import nn
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -93,8 +92,7 @@ def main():
     parser.add_argument("--recipes", nargs="+", default=RECIPES, choices=RECIPES)
     parser.add_argument("--networks", nargs="+", default=NETWORKS, choices=NETWORKS)
     args = parser.parse_args()
-    for threshold in (-1, -3):  # glibc's trim and mmap thresholds: each step would fault its buffers in again
-        ctypes.CDLL(None).mallopt(threshold, 2**30)
+    keep_freed_memory()
     splits, cells = {"train": read(args.train, IMAGES), "test": read(args.test)}, {}
     for recipe, name in product(args.recipes, args.networks):
         values = STATED | RECIPES[recipe]

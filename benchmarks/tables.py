@@ -50,7 +50,7 @@ def by_optuna(sampler, score, space, trials):
 
 def gaps(job):
     """After each number of trials."""
-    path, strategy, counts, seed, settings = job
+    path, strategy, counts, seed = job
     table = read_table(path)
     space = {f"position{place}": sorted(set(options)) for place, options in enumerate(zip(*table, strict=True))}
 
@@ -61,7 +61,7 @@ def gaps(job):
     if strategy in SAMPLERS:
         tried = by_optuna(SAMPLERS[strategy](seed=seed), score, space, max(counts))
     else:
-        tried = convsmith.optimize(score, space, strategy=strategy, trials=max(counts), seed=seed, **settings).trials
+        tried = convsmith.optimize(score, space, strategy=strategy, trials=max(counts), seed=seed).trials
     best, picks = max(map(fmean, table.values())), (max(tried[:count], key=lambda own: own[1]) for count in counts)
     return [round(best - fmean(table[tuple(point.values())]), 4) for point, _ in picks]
 
@@ -79,7 +79,7 @@ def main():
         for strategy in args.strategies:
             columns = []
             for name, path in paths.items():
-                jobs = [(path, strategy, TRIALS[strategy], seed, {}) for seed in range(args.seeds)]
+                jobs = [(path, strategy, TRIALS[strategy], seed) for seed in range(args.seeds)]
                 key = {"table": name, "strategy": strategy, "seeds": args.seeds}
                 key["version"] = optuna.__version__ if strategy in SAMPLERS else commit()
                 by_seed = saved("tables", lambda jobs=jobs: list(pool.map(gaps, jobs)), **key)

@@ -4,7 +4,6 @@ NPZ holds CIFAR-10's `images` and `labels`. Everyone uses the GPU if there is on
 """
 
 import argparse
-import ctypes
 import os
 import tempfile
 import time
@@ -12,7 +11,7 @@ from statistics import mean
 
 import numpy as np
 import torch
-from harness import print_table, saved
+from harness import keep_freed_memory, print_table, saved
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -90,8 +89,7 @@ def main():
     size = vars(parser.parse_args())
     with np.load(size.pop("data")) as arrays:
         images, labels = (arrays[name][: size["train"] + size["val"]] for name in ("images", "labels"))
-    for threshold in (-1, -3):  # glibc's trim and mmap thresholds, which our workers raise too
-        ctypes.CDLL(None).mallopt(threshold, 2**30)
+    keep_freed_memory()
     key, epochs = size | {"device": DEVICE}, size["epochs"]
 
     results = {}
