@@ -147,7 +147,7 @@ def test_each_preset_runs_its_stages(preset, tmp_path):
     with Store(tmp_path) as store:
         *earlier, last = store.trials()
     assert earlier[0].fidelity.epochs == (16 if preset == "bayespaper" else 2)
-    best = max(earlier, key=lambda trial: trial.merit)
+    best = max(earlier, key=lambda trial: (trial.merit, -trial.arrival))
     assert last.fidelity.warm_start == (best.id if preset == "bayespaper" else None)
     assert [trial["stage"] for trial in shown["trials"]] == ["find"] * 3 + ["tune"] * 5 * (preset == "bayespaper") + [
         "finish"

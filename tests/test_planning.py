@@ -324,3 +324,12 @@ def test_a_score_on_few_images_counts_for_less_than_a_cross_validated_one(tmp_pa
     context = context_of(tmp_path)
     few, many = (replace(trial_of(TWO_STAGES), result=Result("done", 0.9, 0.9, count)) for count in (9, 36))
     assert [_standard_error(trial, context) for trial in (few, many)] == pytest.approx([0.1, 0.05])
+
+
+def test_of_equal_trials_the_finalist_is_the_one_whose_weights_were_kept(tmp_path):
+    history = TrialHistory(Store.create(tmp_path))
+    first, second = (history.add(trial_of(f"Dense({units}) Softmax(2)")) for units in (4, 8))
+    for trial in (second, first):
+        history.close(trial, Outcome(Result("done", 1, 1, 40, images=100), weights=b"1", logits=np.zeros(1)), 0)
+    finalist = Standings(context_of(tmp_path / "data", plan={"promote": False}), history).finalists()[0]
+    assert finalist.id == second.id and history.has_weights(finalist)

@@ -21,6 +21,11 @@ from convsmith.spaces.networks import Candidate
 _MOST_OBSERVED = 40  # of each family's best, and of its latest: the forecast's cost grows with the cube
 
 
+def _rank(trial: Trial) -> tuple[float, int]:
+    """Best first. Of equals, the one that ended first is the leader whose weights are kept."""
+    return -trial.merit, trial.arrival
+
+
 def symmetries(history: TrialHistory) -> list[str]:
     """As judged by the best network that was checked."""
     checked = [trial for trial in history.of("find") if trial.result.symmetries is not None]
@@ -39,7 +44,7 @@ class Standings:
         kept = {
             trial.id: trial
             for trials in by_family.values()
-            for trial in sorted(trials, key=lambda trial: trial.merit)[-_MOST_OBSERVED:] + trials[-_MOST_OBSERVED:]
+            for trial in sorted(trials, key=_rank)[:_MOST_OBSERVED] + trials[-_MOST_OBSERVED:]
         }
         self.trials = [kept[key] for key in sorted(kept)]
         self.candidates = {trial.id: candidate_of(trial) for trial in self.trials}
@@ -88,7 +93,7 @@ class Standings:
         """
         if not self.context.config.plan.promote:
             tried_once = (trial for trial in self.trials if trial.stage != "finish" and (trial.scored or running_too))
-            return list(self._few_of_each(sorted(tried_once, key=lambda trial: -trial.merit)))
+            return list(self._few_of_each(sorted(tried_once, key=_rank)))
         tried: dict[Candidate, Trial] = {}
         for trial in self.trials:
             if trial.stage != "finish" and (trial.scored or running_too):
