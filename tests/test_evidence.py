@@ -124,6 +124,8 @@ def test_a_model_without_maps_is_explained_by_hiding_its_parts(parts):
         "Resize(224,448) Local(dinov2_small,6,1,attention)",
         "Subnetwork(mobilenetv3_small,9,w88888888,none,2,mean)",
         "Local(mobilenetv3_small,4,2,mean)",
+        "Local(mobilenetv3_small,3,2,moments)",
+        "Subnetwork(mobilenetv3_small,9,w88888888,none,2,max)",
     ],
 )
 @torch.no_grad()

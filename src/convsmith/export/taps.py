@@ -47,7 +47,7 @@ class Tapped(nn.Module):
                 hook.remove()
 
     def maps(self, outputs: tuple[Tensor, ...], scales: list[float]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-        """For model.json, and for each map the weights with which its channels' means reach the logits.
+        """For model.json, and for each map the weights with which its pooled channels reach the logits.
 
         Nothing, unless every member has maps: a part of the evidence would mislead.
         """
@@ -63,6 +63,8 @@ class Tapped(nn.Module):
                 shape = values[name := f"map{place}.{count}"].shape
                 tokens = len(shape) == 3
                 grid = list(pooling.grid if tokens else shape[2:])
-                entries.append({"name": name, "tokens": tokens, "tiles": list(pooling.tiles), "grid": grid})
-                heads[name] = weight[:, pooling.column :][:, : shape[2 if tokens else 1]].numpy()
+                about = {"name": name, "tokens": tokens, "pooling": pooling.kind}
+                entries.append(about | {"tiles": list(pooling.tiles), "grid": grid})
+                columns = shape[2 if tokens else 1] * (1 + (pooling.kind == "moments"))
+                heads[name] = weight[:, pooling.column :][:, :columns].numpy()
         return entries, heads

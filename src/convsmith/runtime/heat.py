@@ -22,9 +22,20 @@ def activation_heat(
     for about, values, weights in maps:
         (rows, columns), (height, width) = about["tiles"], about["grid"]
         places = values[0] if about["tokens"] else values[0].reshape(len(values[0]), -1).T  # mirrored views follow
-        own = (places @ (contrast @ weights)).reshape(rows, columns, height, width).swapaxes(1, 2)
+        own = _shares(places, about.get("pooling")) @ (contrast @ weights)
+        own = own.reshape(rows, columns, height, width).swapaxes(1, 2)
         heat += resized(own.reshape(rows * height, columns * width, 1).astype(np.float32), *size)[..., 0]
     return heat
+
+
+def _shares(places: np.ndarray, pooling: str | None) -> np.ndarray:
+    """What each place gives to the pooled features: their mean over the places is those features."""
+    if pooling == "max":
+        return np.asarray(len(places) * places * (np.arange(len(places))[:, None] == places.argmax(0)))
+    if pooling == "moments":
+        squares = np.square(places - places.mean(0))
+        return np.hstack([places, squares / np.sqrt(squares.mean(0) + 1e-6)])
+    return places
 
 
 def occlusion_heat(evidence: Callable[[np.ndarray], np.ndarray], image: np.ndarray) -> np.ndarray:
