@@ -145,6 +145,16 @@ def test_a_heat_maps_mean_is_the_lead_of_the_class(text):
     )
 
 
+def test_a_mark_that_two_places_share_is_hottest_between_them():
+    places = np.zeros((1, 1, 4, 4))
+    places[..., 1, 1:3] = 1
+    heat = activation_heat(
+        [({"tiles": (1, 1), "grid": (4, 4), "tokens": False}, places, np.ones((1, 1)))], [1], (84, 84)
+    )
+    row, column = np.unravel_index(heat.argmax(), heat.shape)
+    assert row == 31 and abs(column - 41.5) < 1
+
+
 def test_wrong_labels_head_the_suspects_and_an_update_keeps_every_split(parts, tmp_path):
     rows, old = table(parts / "run/suspects.csv"), Dataset.load(parts / "run/data")
     assert sorted(row["id"].lstrip("'") for row in rows) == sorted(np.array(old.ids)[old.splits < 2])

@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from convsmith.runtime.pixels import resized
-
 HEADS = "heads.npz"  # for each map, the weights with which its channels reach the logits
 _HIDDEN_STEPS = 8  # to a side
 
@@ -24,8 +22,18 @@ def activation_heat(
         places = values[0] if about["tokens"] else values[0].reshape(len(values[0]), -1).T  # mirrored views follow
         own = _shares(places, about.get("pooling")) @ (contrast @ weights)
         own = own.reshape(rows, columns, height, width).swapaxes(1, 2)
-        heat += resized(own.reshape(rows * height, columns * width, 1).astype(np.float32), *size)[..., 0]
+        heat += _spread(own.reshape(rows * height, columns * width), size)
     return heat
+
+
+def _spread(cells: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Each cell as a Gaussian half a cell wide, with the mean kept. Linear interpolation peaks only at centres."""
+    down, across = (
+        np.exp(-2 * np.square(((np.arange(side) + 0.5) * count / side - 0.5)[:, None] - np.arange(count)))
+        for side, count in zip(size, cells.shape, strict=True)
+    )
+    heat = down @ (cells - np.median(cells)) @ across.T / (np.pi / 2)
+    return np.asarray(heat - heat.mean() + cells.mean())
 
 
 def _shares(places: np.ndarray, pooling: str | None) -> np.ndarray:
@@ -47,4 +55,4 @@ def occlusion_heat(evidence: Callable[[np.ndarray], np.ndarray], image: np.ndarr
         for own, (left, right) in zip(hidden, pairwise(columns), strict=True):
             own[top:bottom, left:right] = fill
         leads.append(evidence(hidden))
-    return resized(-np.array(leads, np.float32)[..., None], *image.shape[:2])[..., 0]
+    return _spread(-np.array(leads), (len(image), image.shape[1]))
