@@ -8,4 +8,4 @@ pytest -q
 export BENCHMARK_RESULTS=$PWD/benchmarks/results/gpu
 python benchmarks/trainer.py "$sets/cifar10/train.npz" --networks 12
 python benchmarks/versus.py "$sets" "$rivals" 120s
-python benchmarks/papers.py cifar10 "$sets/cifar10/train.npz" --test "$sets/cifar10/test.npz" --scale 1
+python benchmarks/papers.py cifar10 "$sets/cifar10/train.npz" --test "$sets/cifar10/test.npz"

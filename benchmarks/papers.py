@@ -1,24 +1,22 @@
-"""The papers' experiments on real data: `python benchmarks/papers.py EXPERIMENT DATA [--scale 0.01]`.
+"""The papers' experiments on real data: `python benchmarks/papers.py EXPERIMENT DATA [--budget 90m]`.
 
-DATA is anything that convsmith reads, with its test split in it or given by --test. Scale 1 is the paper's size.
-Below that, trials shrink with the scale, epochs with its fourth root and the images' side with its fifth.
+DATA is anything that convsmith reads, with its test split in it or given by --test. Without --budget or --trials, a
+search has its paper's number of trials.
 """
 
 import argparse
 import json
-import tempfile
 import tomllib
-from pathlib import Path
+from itertools import groupby
+from statistics import mean
 
 import numpy as np
-from harness import HERE, RESULTS, saved
-from sklearn.metrics import roc_auc_score
-from sklearn.model_selection import StratifiedGroupKFold
+from harness import HERE, RESULTS
 
 import convsmith
 
-# Trials, and the epochs of find, tune and finish.
-FULL_SIZE = {"qpaper": (2700, 10, 10, 10), "bayespaper": (600, 40, 60, 10_000)}
+PAPER_TRIALS = {"qpaper": 2700, "bayespaper": 600}
+BAYES_PLAN = {"find_epochs": 40, "tune_epochs": 60, "finish_epochs": 10_000, "patience": 50}
 VGG16 = " ".join(
     f"Conv({width},3,1) " * depth + "Pool(2,2)" for width, depth in ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))
 )
@@ -28,31 +26,31 @@ COMPARED = {
 }
 
 
-def scaled(scale, preset, side, copies=1):
-    trials, *epochs = FULL_SIZE[preset]
-    find, tune, finish = (max(1, round(copies * count * scale**0.25)) for count in epochs)
-    plan = {"find_epochs": find, "tune_epochs": tune, "finish_epochs": max(find, round(finish * scale**0.75))}
-    if preset == "bayespaper":
-        plan["patience"] = max(5, round(50 * scale**0.25))
-    return {
-        "preset": preset,
-        "trials": max(2, round(trials * scale)),
-        "image_size": round(side * scale**0.2),
-        "plan": plan,
-    }
+def kept(name, data, **options):
+    """The run is kept for its report and figures, and resumed if it was stopped."""
+    folder = RESULTS / "runs" / name
+    return (convsmith.resume(folder) if folder.exists() else convsmith.search(data, folder, **options)).show()
 
 
 def searched(name, data, **options):
-    """The run is kept for its report and figures, and resumed if it was stopped."""
-    folder = RESULTS / "runs" / name
-    shown = (convsmith.resume(folder) if folder.exists() else convsmith.search(data, folder, **options)).show()
-    found = [trial for trial in shown["trials"] if trial["stage"] == "find" and trial["score"] is not None]
-    scores, best = [trial["score"] for trial in found], shown["best"]
+    shown = kept(name, data, **options)
+    trials, best = [trial for trial in shown["trials"] if trial["score"] is not None], shown["best"]
+    found = [trial for trial in trials if trial["stage"] == "find"]
+    scores = [trial["score"] for trial in found]
     return {
         "options": options,
         "seconds": shown["seconds"],
+        "trials_and_best": {
+            stage: (len(own), max(own))
+            for stage in ("find", "tune", "finish")
+            if (own := [trial["score"] for trial in trials if trial["stage"] == stage])
+        },
         "top_three": [(t["architecture"], round(t["score"], 4)) for t in sorted(found, key=lambda t: -t["score"])[:3]],
         "first_and_last_third": [round(float(np.mean(part)), 4) for part in np.array_split(scores, 3)[::2]],
+        "reward_by_epsilon": [
+            (epsilon, round(mean(trial["score"] for trial in own), 4))
+            for epsilon, own in groupby(found, lambda trial: trial.get("epsilon"))
+        ],
         "stopped": sum(trial["state"] == "stopped" for trial in shown["trials"]),
         "delivered": best["architecture"],
         "validation": best["validation"]["accuracy"],
@@ -68,66 +66,44 @@ def first_images(data, count):
         return arrays["images"][:count], arrays["labels"][:count]
 
 
-def prostatex(data, scale):
-    """AUC of the predictions of five folds of patients. The search is run anew inside each fold."""
-    with np.load(data) as arrays:
-        images, labels, groups = (arrays[key] for key in ("images", "labels", "groups"))
-    options = scaled(scale, "qpaper", images.shape[1], copies=16)
-    options["recipe"] = tomllib.loads((HERE.parent / "examples/prostatex.toml").read_text())["recipe"]
-    folds = list(StratifiedGroupKFold(5, shuffle=True, random_state=0).split(images, labels, groups))
-
-    def predicted(architecture, train, test):
-        own = (
-            {"architecture": architecture, "trials": 1, "plan": options["plan"] | {"find_epochs": 0.1}}
-            if architecture
-            else {}
-        )
-        with tempfile.TemporaryDirectory() as folder:
-            known = images[train], labels[train], groups[train]
-            run = convsmith.search(known, folder, test_fraction=0, progress=False, **options | own)
-            return run.predict_proba(images[test])[:, 1].tolist()
-
-    results = {"options": options, "majority": float(1 - labels.mean())}
-    for name, architecture in {"searched": None, **COMPARED}.items():
-        aucs, right = [], 0
-        for fold, (train, test) in enumerate(folds):
-            key = {"model": name, "fold": fold, "scale": scale}
-            odds = np.array(saved("prostatex", lambda a=architecture, t=train, h=test: predicted(a, t, h), **key))
-            aucs.append(roc_auc_score(labels[test], odds))
-            right += int(((odds > 0.5) == labels[test]).sum())
-        results[name] = {
-            "auc": np.mean(aucs),
-            "standard_error": np.std(aucs, ddof=1) / 5**0.5,
-            "accuracy": right / len(labels),
-        }
-    return results
+def prostatex(name, data, model, length):
+    """Over five folds of patients. A search runs anew inside each."""
+    options = {} if model == "default" else tomllib.loads((HERE.parent / "examples/prostatex.toml").read_text())
+    if model in COMPARED:  # one trial that hardly trains, and then the finish
+        length = {"architecture": COMPARED[model], "trials": 1}
+        options["plan"]["find_epochs"] = 0.1
+    shown = kept(f"{name} {model}", data, folds=5, **options, **length)
+    scores = shown["best"]["cross_validation"]
+    return {key: [scores[key], *scores["intervals"][key]] for key in ("auc", "accuracy")} | {
+        "majority_baseline": scores["majority_baseline"],
+        "last_search": sum(trial["stage"] == "find" for trial in shown["trials"]),
+        "seconds": shown["seconds"],
+    }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("experiment", choices=["cifar10", "cifar100", "mnist", "prostatex", "histology", "merged"])
+    parser.add_argument("experiment", choices=["cifar10", "cifar100", "mnist", "prostatex", "bach"])
     parser.add_argument("data")
     parser.add_argument("--test")
-    parser.add_argument("--scale", type=float, default=0.01)
-    parser.add_argument("--trials", type=int, help="for the Q paper's experiments: this many, whatever the scale")
-    parser.add_argument("--group-pattern")
-    parser.add_argument("--merge", nargs="+", help="for the merged experiment: NEW=OLD,OLD ...")
+    parser.add_argument("--budget")
+    parser.add_argument("--trials", type=int)
+    parser.add_argument("--model", choices=["searched", "default", *COMPARED], default="searched", help="for prostatex")
+    parser.add_argument("--merge", nargs="+", help="for bach: NEW=OLD,OLD ...")
+    parser.add_argument("--image-size", type=int, default=32, help="for bach: the paper gives none")
+    parser.add_argument("--epochs", type=float, default=1, help="for bach: the share of the paper's epochs")
     args = parser.parse_args()
-    name, given = f"{args.experiment}-{args.scale}", {"test": args.test, "group_pattern": args.group_pattern}
+    preset = "bayespaper" if args.experiment == "bach" else "qpaper"
+    length = {"budget": args.budget} if args.budget else {"trials": args.trials or PAPER_TRIALS[preset]}
+    name = " ".join(map(str, (args.experiment, preset, *length.values())))
+    options = {"preset": preset, "test": args.test, **length}
     if args.experiment == "prostatex":
-        result = prostatex(Path(args.data), args.scale)
-    elif args.experiment == "histology":
-        result = searched(name, args.data, **given, **scaled(args.scale, "bayespaper", 50))
-    elif args.experiment == "merged":
-        options = given | scaled(args.scale, "bayespaper", 50)
-        result = {"all classes": searched(name, args.data, **options)}
-        result["merged for training"] = searched(f"{name}-two", args.data, merge=args.merge, **options)
-        late = convsmith.load(RESULTS / "runs" / name).evaluate(args.test or args.data, merge=args.merge)
-        result["merged at evaluation"] = {key: late[key] for key in ("accuracy", "interval")}
+        result = prostatex(name, args.data, args.model, length)
+    elif args.experiment == "bach":
+        plan = {key: max(1, round(args.epochs * count)) for key, count in BAYES_PLAN.items()}
+        name += f" {args.image_size} {args.epochs}" + " merged" * bool(args.merge)
+        result = searched(name, args.data, **options, image_size=args.image_size, plan=plan, merge=args.merge)
     else:
-        options = given | scaled(args.scale, "qpaper", 28 if args.experiment == "mnist" else 32)
-        if args.trials:
-            name, options["trials"] = f"{name}-{args.trials}", args.trials
         result = searched(name, first_images(args.data, 11_000), **options)
     print(json.dumps(result, indent=1))
 

@@ -12,7 +12,6 @@ from itertools import product
 from random import Random
 
 from harness import print_table, saved
-from papers import scaled
 
 import convsmith
 
@@ -93,8 +92,10 @@ def main():
     }[args.experiment]
     planted, options = {"samples": args.samples}, REPAIRED
     if args.experiment == "paper":
-        options = scaled(args.scale, "qpaper", 32) | {"val_fraction": 100 / 5100}
-        planted = {"side": options.pop("image_size"), "samples": 5100, "centred": False}
+        plan = dict.fromkeys(("find_epochs", "finish_epochs"), max(1, round(10 * args.scale**0.25)))
+        trials = max(2, round(2700 * args.scale))
+        options = {"preset": "qpaper", "trials": trials, "plan": plan, "val_fraction": 100 / 5100}
+        planted = {"side": round(32 * args.scale**0.2), "samples": 5100, "centred": False}
     rows = []
     for teacher, noise in cases:
         given = planted | {"noise": noise}
