@@ -1,8 +1,8 @@
 """Recover a planted network: `python benchmarks/planted.py repaired|new|noise|paper`.
 
-`repaired` searches 259 structures for five narrow teachers, training a third of them. `new` draws five other teachers,
-on which nothing was tuned. `noise` repeats the first teacher with noise on its outputs. `paper` is the experiment as
-the Q paper describes it, at `--scale`.
+`repaired` searches 259 structures for each narrow teacher that the settings were tuned on, training a third of them.
+`new` draws five other teachers. `noise` repeats the first teacher with noise on its outputs. `paper` is the
+experiment as the Q paper describes it, at `--scale`.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import tempfile
 from itertools import product
 from random import Random
 
-from harness import print_table, saved
+from harness import commit, print_table, saved
 
 import convsmith
 
@@ -21,6 +21,9 @@ TEACHERS = (
     "Conv(4,4,1) Pool(5,3)",
     "Conv(4,3,1) Pool(2,2) Conv(4,3,1)",
     "Pool(2,2) Conv(4,3,1)",
+    "Conv(4,5,1) Conv(4,3,1) Pool(2,2)",
+    "Conv(4,5,1) Conv(4,4,1) Pool(3,2)",
+    "Conv(4,5,1) Pool(3,2)",
 )
 PAPER_TEACHER = "Conv(64,3,1) Conv(32,3,1) Pool(3,2)"
 SPACE_SIZE = 1 + 6 + 6**2 + 6**3
@@ -33,7 +36,8 @@ REPAIRED = {
     "recipe": {"batch": 128, "rate": 0.15, "shift": 0, "label_smoothing": 0, "weight_decay": 0},
     # A student with a larger kernel or a spare layer can copy the teacher as well, so size has to cost something.
     "plan": {
-        "parsimony": 0.12,
+        "parsimony": 0.02,
+        "parsimony_by": "params",
         "find_epochs": 2.5,
         "finish_epochs": 0.01,
         "tune_ratio": 0,
@@ -47,7 +51,7 @@ REPAIRED = {
 
 
 def new_teachers(seed):
-    """Of the form of the first five: two or three layers, of which one is a pool."""
+    """Of the form of the others: two or three layers, of which one is a pool."""
     layers = "Conv(4,3,1)", "Conv(4,4,1)", "Conv(4,5,1)", "Pool(2,2)", "Pool(3,2)", "Pool(5,3)"
     every = (" ".join(own) for depth in (2, 3) for own in product(layers, repeat=depth))
     return Random(seed).sample([text for text in every if text.count("Pool") == 1 and text not in TEACHERS], 5)
@@ -80,7 +84,7 @@ def run(teacher, planted, **options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment", choices=["repaired", "new", "noise", "paper"])
-    parser.add_argument("--seed", type=int, default=0, help="that draws the new teachers")
+    parser.add_argument("--seed", type=int, default=1, help="that draws the new teachers")
     parser.add_argument("--scale", type=float, default=0.01, help="of the paper's version; 1 is its full size")
     parser.add_argument("--samples", type=int, default=64_000, help="for the repaired version")
     args = parser.parse_args()
@@ -102,6 +106,7 @@ def main():
         row = saved(
             "planted",
             lambda t=teacher, g=given: run(t, g, **options),
+            commit=commit(),
             teacher=teacher,
             trials=options["trials"],
             **given,

@@ -167,6 +167,13 @@ def test_symmetry_is_judged_on_a_fine_tuned_network_only_where_there_is_no_other
     )
 
 
+@pytest.mark.parametrize(("by", "doublings"), [("macs", 2), ("params", 3)])
+def test_parsimony_prices_each_doubling_of_the_size(tmp_path, by, doublings):
+    context = context_of(tmp_path, plan={"parsimony": 0.1, "parsimony_by": by})
+    trial = replace(trial_of(TWO_STAGES), params=700, macs=3000 * context.data.problem.shape.area)
+    assert context.assignment(trial, 0).complexity_penalty == pytest.approx(0.1 * doublings)
+
+
 def test_an_extended_run_starts_no_network_from_weights_that_saw_validation_images(tmp_path):
     plan = {"find_epochs": 2, "tune_ratio": 0, "ensemble": 1}
     options = {"trials": 1, "workers": 1, "plan": plan, "progress": False}

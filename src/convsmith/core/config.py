@@ -91,7 +91,8 @@ class Plan(Settings):
     promote: bool = True  # give the best few of the find stage longer training
     stop_hopeless: bool = True  # stop a trial whose loss is at chance halfway
     smooth_score: bool = True  # rank by the metric and the Brier score together
-    parsimony: NonNegativeFloat = 0.0  # score that a candidate must gain to be worth twice the multiply-adds
+    parsimony: NonNegativeFloat = 0.0  # score that a candidate must gain to be worth twice the size
+    parsimony_by: Literal["macs", "params"] = "macs"
     adapt: bool = True  # fit augmentation and class weights to the data
     grow: bool = True  # size the finished network to the time left
     distil: bool = True  # under a limit, let a large pretrained network teach the small one

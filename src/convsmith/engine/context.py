@@ -29,6 +29,7 @@ from convsmith.spaces.staged import ModernSpace
 from convsmith.tasks import Task, task_of
 
 _FREE_MACS_A_PIXEL = 1000  # below this, halving a network's work earns next to nothing
+_FREE_PARAMS = 100  # likewise
 
 
 def candidate_of(trial: Trial) -> Candidate:
@@ -179,9 +180,9 @@ class PlanningContext:
         check = (
             plan.adapt and trial.stage == "find" and (family.shows_symmetries or (only_pretrained and family.has_views))
         )
-        complexity_penalty = plan.parsimony * math.log2(
-            1 + trial.macs / (_FREE_MACS_A_PIXEL * self.data.problem.shape.area)
-        )
+        macs = trial.macs / (_FREE_MACS_A_PIXEL * self.data.problem.shape.area)
+        size = trial.params / _FREE_PARAMS if plan.parsimony_by == "params" else macs
+        complexity_penalty = plan.parsimony * math.log2(1 + size)
         if is_screened(trial) and isinstance(layer := Architecture.parse(trial.architecture).backbone, Subnetwork):
             # Of a hundred edits some gain by luck, and healing needs what they remove. So they must beat the noise.
             complexity_penalty += layer.removed / math.sqrt(2 * trial.planned_images)
