@@ -24,6 +24,10 @@ TEACHERS = (
     "Conv(4,5,1) Conv(4,3,1) Pool(2,2)",
     "Conv(4,5,1) Conv(4,4,1) Pool(3,2)",
     "Conv(4,5,1) Pool(3,2)",
+    "Conv(4,3,1) Conv(4,4,1) Pool(3,2)",
+    "Pool(2,2) Conv(4,5,1) Conv(4,5,1)",
+    "Pool(3,2) Conv(4,3,1)",
+    "Conv(4,4,1) Conv(4,3,1) Pool(5,3)",
 )
 PAPER_TEACHER = "Conv(64,3,1) Conv(32,3,1) Pool(3,2)"
 SPACE_SIZE = 1 + 6 + 6**2 + 6**3
@@ -36,7 +40,7 @@ REPAIRED = {
     "recipe": {"batch": 128, "rate": 0.15, "shift": 0, "label_smoothing": 0, "weight_decay": 0},
     # A student with a larger kernel or a spare layer can copy the teacher as well, so size has to cost something.
     "plan": {
-        "parsimony": 0.02,
+        "parsimony": 0.03,
         "parsimony_by": "params",
         "find_epochs": 2.5,
         "finish_epochs": 0.01,
@@ -84,7 +88,7 @@ def run(teacher, planted, **options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment", choices=["repaired", "new", "noise", "paper"])
-    parser.add_argument("--seed", type=int, default=1, help="that draws the new teachers")
+    parser.add_argument("--seed", type=int, default=2, help="that draws the new teachers")
     parser.add_argument("--scale", type=float, default=0.01, help="of the paper's version; 1 is its full size")
     parser.add_argument("--samples", type=int, default=64_000, help="for the repaired version")
     args = parser.parse_args()

@@ -170,7 +170,7 @@ def test_symmetry_is_judged_on_a_fine_tuned_network_only_where_there_is_no_other
 @pytest.mark.parametrize(("by", "doublings"), [("macs", 2), ("params", 3)])
 def test_parsimony_prices_each_doubling_of_the_size(tmp_path, by, doublings):
     context = context_of(tmp_path, plan={"parsimony": 0.1, "parsimony_by": by})
-    trial = replace(trial_of(TWO_STAGES), params=700, macs=3000 * context.data.problem.shape.area)
+    trial = replace(trial_of(TWO_STAGES), params=7000, macs=3000 * context.data.problem.shape.area)
     assert context.assignment(trial, 0).complexity_penalty == pytest.approx(0.1 * doublings)
 
 

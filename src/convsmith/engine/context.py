@@ -29,7 +29,7 @@ from convsmith.spaces.staged import ModernSpace
 from convsmith.tasks import Task, task_of
 
 _FREE_MACS_A_PIXEL = 1000  # below this, halving a network's work earns next to nothing
-_FREE_PARAMS = 100  # likewise
+_FREE_PARAMS = 1000  # likewise
 
 
 def candidate_of(trial: Trial) -> Candidate:
