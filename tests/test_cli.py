@@ -25,6 +25,7 @@ trials = 3
 [plan]
 find_epochs = 2
 tune_ratio = 0.4
+tune_epochs = 4
 finish_epochs = 6
 [recipe]
 batch = 16
