@@ -14,9 +14,10 @@ import numpy as np
 from harness import HERE, RESULTS
 
 import convsmith
+from convsmith.engine.presets import PRESETS
 
 PAPER_TRIALS = {"qpaper": 2700, "bayespaper": 600}
-BAYES_PLAN = {"find_epochs": 40, "tune_epochs": 60, "finish_epochs": 10_000, "patience": 50}
+EPOCH_KEYS = "find_epochs", "tune_epochs", "finish_epochs", "patience"
 VGG16 = " ".join(
     f"Conv({width},3,1) " * depth + "Pool(2,2)" for width, depth in ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))
 )
@@ -100,7 +101,7 @@ def main():
     if args.experiment == "prostatex":
         result = prostatex(name, args.data, args.model, length)
     elif args.experiment == "bach":
-        plan = {key: max(1, round(args.epochs * count)) for key, count in BAYES_PLAN.items()}
+        plan = {key: max(1, round(args.epochs * PRESETS[preset]["plan"][key])) for key in EPOCH_KEYS}
         name += f" {args.image_size} {args.epochs}" + " merged" * bool(args.merge)
         result = searched(name, args.data, **options, image_size=args.image_size, plan=plan, merge=args.merge)
     else:

@@ -12,6 +12,7 @@ from itertools import product
 from random import Random
 
 from harness import commit, print_table, saved
+from papers import PAPER_TRIALS
 
 import convsmith
 
@@ -101,7 +102,7 @@ def main():
     planted, options = {"samples": args.samples}, REPAIRED
     if args.experiment == "paper":
         plan = dict.fromkeys(("find_epochs", "finish_epochs"), max(1, round(10 * args.scale**0.25)))
-        trials = max(2, round(2700 * args.scale))
+        trials = max(2, round(PAPER_TRIALS["qpaper"] * args.scale))
         options = {"preset": "qpaper", "trials": trials, "plan": plan, "val_fraction": 100 / 5100}
         planted = {"side": round(32 * args.scale**0.2), "samples": 5100, "centred": False}
     rows = []
