@@ -67,13 +67,20 @@ def first_images(data, count):
         return arrays["images"][:count], arrays["labels"][:count]
 
 
-def prostatex(name, data, model, length):
+def shortened(plan, share):
+    return {key: max(1, round(share * plan[key])) for key in EPOCH_KEYS if key in plan}
+
+
+def prostatex(name, data, model, length, share):
     """Over five folds of patients. A search runs anew inside each."""
-    options = {} if model == "default" else tomllib.loads((HERE.parent / "examples/prostatex.toml").read_text())
+    options = {}
+    if model != "default":
+        options = tomllib.loads((HERE.parent / "examples/prostatex.toml").read_text())
+        options["plan"] |= shortened(options["plan"], share)
     if model in COMPARED:  # one trial that hardly trains, and then the finish
         length = {"architecture": COMPARED[model], "trials": 1}
         options["plan"]["find_epochs"] = 0.1
-    shown = kept(f"{name} {model}", data, folds=5, **options, **length)
+    shown = kept(f"{name} {model} {share}", data, folds=5, **options, **length)
     scores = shown["best"]["cross_validation"]
     return {key: [scores[key], *scores["intervals"][key]] for key in ("auc", "accuracy")} | {
         "majority_baseline": scores["majority_baseline"],
@@ -92,16 +99,16 @@ def main():
     parser.add_argument("--model", choices=["searched", "default", *COMPARED], default="searched", help="for prostatex")
     parser.add_argument("--merge", nargs="+", help="for bach: NEW=OLD,OLD ...")
     parser.add_argument("--image-size", type=int, default=32, help="for bach: the paper gives none")
-    parser.add_argument("--epochs", type=float, default=1, help="for bach: the share of the paper's epochs")
+    parser.add_argument("--epochs", type=float, default=1, help="for bach and prostatex: the share of the paper's")
     args = parser.parse_args()
     preset = "bayespaper" if args.experiment == "bach" else "qpaper"
     length = {"budget": args.budget} if args.budget else {"trials": args.trials or PAPER_TRIALS[preset]}
     name = " ".join(map(str, (args.experiment, preset, *length.values())))
     options = {"preset": preset, "test": args.test, **length}
     if args.experiment == "prostatex":
-        result = prostatex(name, args.data, args.model, length)
+        result = prostatex(name, args.data, args.model, length, args.epochs)
     elif args.experiment == "bach":
-        plan = {key: max(1, round(args.epochs * PRESETS[preset]["plan"][key])) for key in EPOCH_KEYS}
+        plan = shortened(PRESETS[preset]["plan"], args.epochs)
         name += f" {args.image_size} {args.epochs}" + " merged" * bool(args.merge)
         result = searched(name, args.data, **options, image_size=args.image_size, plan=plan, merge=args.merge)
     else:
