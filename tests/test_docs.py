@@ -92,4 +92,5 @@ def test_links_lead_somewhere():
             path = page.parent / target if target else page
             assert path.exists(), (page.name, target)
             headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE) if anchor else [""]
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page.name, anchor)
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert anchor in anchors, (page.name, anchor)

@@ -4,9 +4,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
-from support import trial_of
+from support import labelled, trial_of
 
-from convsmith import Architecture
+from convsmith import Architecture, search
 from convsmith.core.layers import Shape
 from convsmith.core.trial import Result, pareto_front
 from convsmith.report import analysis, figures, search_figures
@@ -69,3 +69,13 @@ def test_figures_are_valid_and_small_whatever_the_classes(classes):
 def test_a_plot_of_very_many_trials_stays_small():
     found = [{"score": score} for score in np.random.default_rng(0).random(30_000)]
     assert len(figures.svg(search_figures.scores_with_trend, found, "accuracy")) < 500_000
+
+
+def test_a_q_search_reports_its_values_and_the_trained_policy_that_it_ends_at(tmp_path):
+    options = {"layers": {"filters": [4], "depth": 2}, "plan": {"find_epochs": 8, "finish_epochs": 1}, "workers": 1}
+    run = search(labelled(), tmp_path, preset="qpaper", trials=16, recipe={"rate": 1e-3}, progress=False, **options)
+    shown, drawn = run.show(), ET.parse(tmp_path / "figures/values.svg").getroot()
+    assert shown["greedy"] in [trial["architecture"] for trial in shown["trials"] if trial["score"] is not None]
+    assert f"it ends at <code>{shown['greedy']}</code>" in (tmp_path / "report.html").read_text("utf-8")
+    first_layers = {trial["architecture"].split()[0] for trial in shown["trials"]} - {"Softmax(2)"}
+    assert all(layer in "".join(drawn.itertext()) for layer in first_layers)

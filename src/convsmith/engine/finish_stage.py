@@ -62,7 +62,7 @@ class FinishStage:
         # A resumed member has lost time, so the delivery of all that are planned is kept free.
         dispatcher.run("finish", next_trial, end and end - context.costs.closing - self._delivery(planned[first:]))
         if len(planned) - first >= self.most:
-            return "the model had as many networks as the plan allows, each trained for as long as it gains"
+            return "the model had as many networks as the plan allows"
         return "no further network was expected to lower the error in the time left"
 
     def _lanes_of(self, members: Sequence[Trial]) -> int:
