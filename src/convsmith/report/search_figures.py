@@ -83,7 +83,8 @@ def pareto(axes: Axes, found: Rows, front_ids: list[int], metric: str) -> None:
 
 def learning_curves(axes: Axes, trials: list[Trial]) -> None:
     for trial in trials:
-        axes.plot(*np.array(trial.result.curve).T, label=f"trial {trial.id} ({trial.stage})")
+        # A dot at its end, or a curve of one step wouldn't show.
+        axes.plot(*np.array(trial.result.curve).T, ".-", markevery=[-1], label=f"trial {trial.id} ({trial.stage})")
     axes.set(xlabel="epoch", ylabel="training loss")
     axes.legend(loc="upper right")
 
