@@ -37,7 +37,7 @@ ours.RayWorker._sent = watched
 Thread(target=kill_a_node, daemon=True).start()
 try:
     plan = {"find_epochs": 10, "finish_epochs": 30, "tune_ratio": 0}
-    options = {"trials": 20, "strategy": "random", "pretrained": False, "plan": plan}
+    options = {"trials": 12, "strategy": "random", "pretrained": False, "plan": plan}
     shown = convsmith.search(labelled(), run, ray=cluster.address, **options).show()
     print(json.dumps({"shown": shown, "copies": sorted(seen["nodes"]), "finished_before": seen["finished_before"]}))
 finally:

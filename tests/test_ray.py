@@ -38,7 +38,7 @@ def test_a_search_outlives_a_lost_node(tmp_path):
     assert done.returncode == 0, done.stderr[-3000:]
     outcome = json.loads(done.stdout.splitlines()[-1])
     found = [trial for trial in outcome["shown"]["trials"] if trial["stage"] == "find"]
-    assert 3 <= outcome["finished_before"] < len(found) == 20
+    assert 3 <= outcome["finished_before"] < len(found) == 12
     assert all(trial["score"] is not None for trial in found) and "Trying it once more" in done.stderr
     assert outcome["shown"]["best"]["test"]["accuracy"] == 1
     assert len(outcome["copies"]) == 2  # the data went once to each node

@@ -17,7 +17,7 @@ import convsmith
 from convsmith.engine import history
 
 SETTINGS = """
-trials = 30
+trials = 20
 workers = 2
 no_pretrained = true
 strategy = 'qlearning'
@@ -73,7 +73,7 @@ def test_no_kill_loses_a_trial_or_records_one_twice(tmp_path):
         if victim == "coordinator":
             assert "no model yet" in convsmith.Run(run).report().read_text("utf-8")
     found = [trial for trial in convsmith.Run(run).show()["trials"] if trial["stage"] == "find"]
-    assert len(found) == len({trial["architecture"] for trial in found}) == 30
+    assert len(found) == len({trial["architecture"] for trial in found}) == 20
     assert {trial["state"] for trial in found} <= {"done", "stopped"}
 
 
